@@ -1,0 +1,60 @@
+"""Turns misspelt and ill-typed options into `ConfigError`."""
+
+import difflib
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
+
+from core.errors import ConfigError
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def suggestion(given: str, known: Collection[str]) -> str:
+    """A remedy for a name that is not among `known`."""
+    close = difflib.get_close_matches(given, known, n=1)
+    guess = f"Did you mean `{close[0]}`? " if close else ""
+    return f"{guess}Choose from: {', '.join(known)}." if known else "Leave it out."
+
+
+def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"there is no option `{name}`.", suggestion(name, known), owner)
+
+
+def strict_options(cls: _Class) -> _Class:
+    """Makes a call that does not fit the class's `__init__` raise `ConfigError` rather than a bare `TypeError`."""
+    init = cls.__init__  # type: ignore[misc]
+    signature = inspect.signature(init)
+    known = list(signature.parameters)[1:]
+
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        reject_unknown(type(self).__name__, kwargs, known)
+        try:
+            signature.bind(self, *args, **kwargs)
+        except TypeError as error:
+            positional = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+            remedy = f"Call it as {type(self).__name__}({', '.join(positional)}), with all other options by keyword."
+            raise ConfigError(f"{error}.", remedy, type(self).__name__) from None
+        init(self, *args, **kwargs)
+
+    cls.__init__ = checked  # type: ignore[misc]
+    return cls
+
+
+def require(holds: bool, owner: object, option: str, value: object, expected: str) -> None:
+    if not holds:
+        raise ConfigError(f"`{option}` cannot be {value!r}.", f"Pass {expected}.", type(owner).__name__)
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_real(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

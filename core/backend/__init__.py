@@ -1,0 +1,10 @@
+"""What a target is built from. `core.backend.onnx` adds what ONNX targets share."""
+
+from core.backend.handler import BaseHandler
+from core.backend.hooks import hookimpl
+from core.backend.lowered import LoweredModel
+from core.backend.manager import BaseManager
+from core.backend.placeholders import placeholder
+from core.backend.site import Site
+
+__all__ = ["BaseHandler", "BaseManager", "LoweredModel", "Site", "hookimpl", "placeholder"]

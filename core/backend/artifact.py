@@ -1,0 +1,122 @@
+"""An exported model."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from core.backend.files import PathLike, write_whole
+from core.backend.lowered import LoweredModel
+from core.backend.preparation import Prepared, prepare
+from core.backend.report import Report
+from core.backend.verification import Verification, verify_file
+from core.errors import ConfigError, CoreError, VerificationError
+from core.graph.inputs import Inputs, Tree
+from core.graph.isolation import eval_copy, isolated
+from core.ptq.calibration import each_batch
+
+if TYPE_CHECKING:
+    from core.backend.manager import BaseManager
+
+
+class Artifact:
+    """What `core.export` returns.
+
+    Attributes:
+        model: What the target wrote: a `ModelProto` for ONNX targets.
+        verification: How it compared with the model, or None after `verify=False`.
+        report: The warnings that `core.check` would give.
+    """
+
+    def __init__(
+        self, manager: "BaseManager", model: Any, prepared: Prepared, lowered: LoweredModel, report: Report
+    ) -> None:
+        self.model = model
+        self.report = report
+        self.verification: Verification | None = None
+        self._manager = manager
+        self._lowered = lowered
+        self._example = prepared.example
+        self._outputs = prepared.trace.outputs
+
+    def save(self, path: PathLike) -> None:
+        """Writes the file. After a failure, a file that was there before is whole, and no other is left."""
+        write_whole(path, self._manager.serialize(self.model))
+
+    def run(self, *inputs: Any, **named: Any) -> Any:
+        """Runs the file on tensors or arrays, and returns tensors arranged as the model returns them."""
+        (tree, positional), (by_name, keyword) = Tree.split(inputs), Tree.split(named)
+        self._require_constants([*tree.constants, *by_name.constants])
+        names = self._lowered.input_names
+        given = dict(zip(names, positional, strict=False)) | dict(zip(by_name.names, keyword, strict=True))
+        if len(positional) + len(keyword) != len(names) or set(given) != set(names):
+            raise ConfigError("these are not the file's inputs.", f"Pass the tensors {', '.join(names)}.")
+        return self._outputs.join(self._run(self._checked([given[name] for name in names])))
+
+    def __repr__(self) -> str:
+        return f"Artifact(target={self._manager.name!r}, {self.verification or 'Not verified.'})"
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        try:
+            outputs = self._manager.run(self.model, *tensors)
+        except CoreError:
+            raise
+        except Exception as error:
+            remedy = "Replace the operator that the message names, or report this to the makers of the target."
+            raise VerificationError(f"{self._manager.executor} cannot run the file: {error}", remedy) from error
+        return [_as_tensor(x) for x in ([outputs] if isinstance(outputs, Tensor | np.ndarray) else outputs)]
+
+    def _inspect(self, tensors: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Tensor]:
+        found = self._manager.inspect(self.model, tensors, keys)
+        if found is None:
+            found = self._lowered.inspect(*[x.clone() for x in tensors])[1]
+        return {key: _as_tensor(value) for key, value in found.items()}
+
+    def _verify(self, prepared: Prepared, batches: Iterable[Inputs], description: str) -> Verification:
+        return verify_file(prepared, batches, self._run, self._inspect, self._manager.executor, description)
+
+    def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
+        with isolated():
+            copy = eval_copy(model)
+            prepared = prepare(copy, self._example, self._manager._registry.handled_classes)
+            each = map(functools.partial(Inputs.of_batch, copy), each_batch(batches))
+            result = self._verify(
+                prepared, (part for inputs in each for part in self._fitted(inputs)), "the given batches"
+            )
+        if not result.samples:
+            raise ConfigError("there is no data to verify on.", "Pass at least one batch with samples in it.")
+        return result
+
+    def _fitted(self, inputs: Inputs) -> Iterator[Inputs]:
+        """`inputs`, in pieces if the file's batch size is fixed. The last piece is filled up from the start."""
+        example = self._example.inputs
+        if inputs.tree.names != example.tree.names:
+            raise ConfigError("a batch does not hold the file's inputs.", f"Pass {', '.join(example.tree.names)}.")
+        self._require_constants(inputs.tree.constants)
+        inputs, size = inputs.to("cpu"), inputs.batch_size
+        step = size if any(self._lowered.batched) else example.batch_size
+        for start in range(0, size, step or 1):
+            piece = inputs if step == size else inputs.take(step, start, example.batched)
+            yield example.replace(self._checked(piece.tensors))
+
+    def _checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        lowered = self._lowered
+        for name, x, like, batched in zip(lowered.input_names, tensors, lowered.example, lowered.batched, strict=True):
+            if x.dtype != like.dtype or x.dim() != like.dim() or x.shape[batched:] != like.shape[batched:]:
+                shape = ", ".join(["batch"] * batched + [str(size) for size in like.shape[batched:]])
+                cause = f"the file takes ({shape}) of {like.dtype}, but got {tuple(x.shape)} of {x.dtype}."
+                raise ConfigError(cause, "Convert the input, or export with an example like it.", name)
+        return [x.detach().cpu().contiguous() for x in tensors]
+
+    def _require_constants(self, given: list[Any]) -> None:
+        baked = self._example.inputs.tree.constants
+        if given and given != baked:
+            cause = f"arguments other than tensors are fixed in the file as {baked}, but {given} were given."
+            raise ConfigError(cause, "Pass the same ones, or export again with these in the example.")
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return x.detach() if isinstance(x, Tensor) else torch.tensor(x)

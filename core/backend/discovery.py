@@ -1,0 +1,59 @@
+"""Finds the installed plugins. Nothing is cached, so a plugin installed a moment ago is found."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import pluggy
+
+from core.backend import hooks
+from core.errors import PluginError
+
+_HOOKS = "core_managers, core_handlers(target), core_placeholders(target) and core_transforms(target)"
+
+
+@attrs.frozen
+class Plugin:
+    name: str  # of its entry point
+    distribution: str
+    _relay: Any = None
+    failure: PluginError | None = None  # why it could not be loaded
+
+    def ask(self, hook: str, **arguments: Any) -> list[Any]:
+        """What one of its hooks returns."""
+        if self._relay is None:
+            return []
+        try:
+            return [item for answer in getattr(self._relay, hook)(**arguments) for item in answer]
+        except Exception as error:
+            remedy = f"The hook must return a list. Upgrade or uninstall {self.distribution}."
+            raise PluginError(f"its hook `{hook}` failed: {error!r}.", remedy, self.distribution) from error
+
+
+def installed_plugins() -> list[Plugin]:
+    return list(_load_each())
+
+
+def _load_each() -> Iterator[Plugin]:
+    """Each plugin gets a pluggy manager of its own, so that a broken one stops no other."""
+    import importlib_metadata
+
+    for entry in sorted(
+        importlib_metadata.entry_points(group=hooks.ENTRY_POINT_GROUP), key=lambda e: (e.name, e.value)
+    ):
+        distribution = entry.dist.name if entry.dist else entry.module
+        manager = pluggy.PluginManager(hooks.PROJECT)
+        manager.add_hookspecs(hooks)
+        try:
+            manager.register(entry.load(), name=entry.name)
+            manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            failure = PluginError(f"its hooks are not valid: {error}", f"The hooks are {_HOOKS}.", distribution)
+        except Exception as error:
+            remedy = f"Reinstall, upgrade or uninstall {distribution}."
+            failure = PluginError(f"importing `{entry.value}` failed: {error!r}.", remedy, distribution)
+            failure.__cause__ = error
+        else:
+            yield Plugin(entry.name, distribution, manager.hook)
+            continue
+        yield Plugin(entry.name, distribution, failure=failure)

@@ -1,0 +1,72 @@
+"""What stands in for a site in the exported model."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal
+
+from torch import nn
+
+from core.backend.report import Problem
+from core.backend.site import Site
+from core.errors import PluginError
+from core.graph.recorder import run
+
+
+class BaseHandler(nn.Module, ABC):
+    """Computes one site as the target does. A new instance, made without arguments, serves each site.
+
+    `forward` gets the call's arguments as plain tensors of real values, and returns the same.
+
+    Attributes:
+        handled_layer: A layer class, a torch function, or a tuple of these.
+        site: The site that this handler serves. It is set before `prepare_for_export`.
+        absorbed: The sites after it that this handler computes too.
+    """
+
+    handled_layer: ClassVar[Any] = ()
+    site: Site
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.absorbed: list[Site] = []
+        self._problems: list[Problem] = []
+
+    @abstractmethod
+    def prepare_for_export(self, site: Site) -> None:
+        """Keeps what `forward` needs, and reports what the target cannot do through `error` and `warn`."""
+
+    def absorb(self, site: Site) -> None:
+        """Takes over `site`, which must be the `next` of the last site that this handler computes."""
+        last = self.absorbed[-1] if self.absorbed else self.site
+        if last.next is not site or len(site.producers) != 1:
+            cause = f"{type(self).__name__} cannot absorb {site!r}: it is not the only reader, or has other inputs."
+            raise PluginError(cause, "Absorb only `site.next`, and only if it has one producer.", self.site.name)
+        self.absorbed.append(site)
+
+    def error(self, message: str, remedy: str) -> None:
+        """Reports that the target cannot compute this site. The export will not go ahead."""
+        self._report(message, remedy, "error")
+
+    def warn(self, message: str, remedy: str) -> None:
+        """Reports that the result is right, but not what a user would hope for."""
+        self._report(message, remedy, "warning")
+
+    def _report(self, message: str, remedy: str, severity: Literal["error", "warning"]) -> None:
+        part = f"{self.site.part}: " if self.site.part else ""
+        self._problems.append(Problem(self.site.name, part + message, remedy, severity))
+
+
+class AsIsHandler(BaseHandler):
+    """Leaves an ordinary torch layer or function as it is."""
+
+    def prepare_for_export(self, site: Site) -> None:
+        self.layer = site.layer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        function = self.site.function if self.layer is None else self.layer
+        assert function is not None
+        return run(function, args, kwargs)
+
+
+def handled_by(handler: type[BaseHandler]) -> tuple[Any, ...]:
+    layers = handler.handled_layer
+    return layers if isinstance(layers, tuple) else (layers,)

@@ -1,0 +1,199 @@
+"""The order of work in an export, and the steps that a target fills in."""
+
+import functools
+import inspect
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from core._options import reject_unknown
+from core.backend.artifact import Artifact
+from core.backend.files import PathLike, require_writable
+from core.backend.handler import BaseHandler
+from core.backend.lowered import LoweredModel, Structured
+from core.backend.lowering import build_handlers
+from core.backend.preparation import Prepared, copy_with_example, prepare, require_calibration
+from core.backend.registry import Registry
+from core.backend.report import Problem, Report, raise_errors
+from core.backend.samples import sample_batches
+from core.backend.site import Site
+from core.errors import ConfigError, CoreError, PluginError
+from core.graph.examples import Example
+from core.graph.inputs import unwrap
+from core.graph.isolation import isolated
+
+
+class BaseManager(ABC):
+    """A target. It knows nothing of any file format: a subclass says how to `write` and `run` its own.
+
+    One instance serves one export, and takes that export's options in `__init__`.
+
+    Attributes:
+        name: The name that users pass as `target`.
+        executor: What `run` uses, for the verification report.
+        handlers: Its handler classes. Plugins can add more.
+        model_transforms: Functions from what `write` gave to its replacement, in order. Plugins' ones run after them.
+        dynamic_batch: Whether its files take any batch size. It is also an option of each export.
+    """
+
+    name: ClassVar[str] = ""
+    executor: str = "the target's own executor"
+    handlers: ClassVar[Sequence[type[BaseHandler]]] = ()
+    model_transforms: ClassVar[Sequence[Any]] = ()
+    dynamic_batch: bool = False
+
+    def __init__(self, *, dynamic_batch: bool | None = None, **unknown: Any) -> None:
+        reject_unknown(f"target '{self.name}'", unknown, ["dynamic_batch"])
+        if dynamic_batch is not None:
+            self.dynamic_batch = dynamic_batch
+
+    @abstractmethod
+    def write(self, lowered: LoweredModel) -> Any:
+        """The target's form of the model, in memory."""
+
+    @abstractmethod
+    def run(self, model: Any, *inputs: Tensor) -> Sequence[Any]:
+        """Executes `model`, in its real consumer if possible, and returns a tensor or an array for each output."""
+
+    def inspect(self, model: Any, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any] | None:
+        """The values inside `model` at the sites with these keys, as far as they can be read.
+
+        With None, the handlers' values stand in for them, and only the outputs come from `run`.
+        """
+        return None
+
+    def finish(self, model: Any) -> Any:
+        """The last step, after the transforms: the place to validate `model`."""
+        return model
+
+    def serialize(self, model: Any) -> bytes:
+        """The content of the file. Override it unless `write` returns bytes or text."""
+        if not isinstance(model, bytes | str):
+            raise PluginError(
+                f"a {type(model).__name__} cannot be saved.", "Override `serialize`.", type(self).__name__
+            )
+        return model.encode() if isinstance(model, str) else model
+
+    def keeps(self, site: Site) -> bool:
+        """Whether an ordinary torch layer or function that has no handler may stay as it is. If not, it is an error."""
+        return True
+
+    @classmethod
+    def apply_model_transforms(cls, model: Any) -> Any:
+        """Runs `model_transforms`, then the plugins' transforms. One that returns None has worked in place."""
+        added = Registry(cls).added("core_transforms", "model_transforms")
+        for transform, origin in [(own, cls.__name__) for own in cls.model_transforms] + added:
+            try:
+                result = transform(model)
+            except CoreError:
+                raise
+            except Exception as error:
+                name = getattr(transform, "__name__", type(transform).__name__)
+                raise PluginError(
+                    f"its transform `{name}` failed: {error!r}.", "Report this to its makers.", origin
+                ) from error
+            model = model if result is None else result
+        return model
+
+    @classmethod
+    def check(cls, model: nn.Module, example: Any = None, **options: Any) -> Report:
+        """See `core.check`."""
+        manager = cls(**options)
+        problems: list[Problem] = []
+        with isolated():
+            copy, found = copy_with_example(model, example)
+            try:
+                prepared, lowered, report = manager._lower(copy, found, provisional=True)
+                problems += report.problems
+                if lowered is not None:  # only a rehearsal shows whether every ordinary operator can be written and run
+                    manager._build(prepared, lowered, report)._run(lowered.example)
+            except PluginError:
+                raise
+            except CoreError as error:
+                problems.append(Problem(error.layer or type(copy).__name__, error.cause, error.remedy))
+        return Report(cls.name, problems)
+
+    @classmethod
+    def export(
+        cls, model: nn.Module, example: Any = None, path: PathLike | None = None, *, verify: bool = True, **options: Any
+    ) -> Artifact:
+        """See `core.export`."""
+        manager = cls(**options)
+        if path is not None:
+            require_writable(path)
+        with isolated():
+            prepared, lowered, report = manager._lower_or_raise(model, example)
+            artifact = manager._build(prepared, lowered, report)
+            if verify:
+                description = f"{prepared.example.origin}, and seeded random inputs that span its range"
+                artifact.verification = artifact._verify(
+                    prepared, sample_batches(prepared, lowered.batched), description
+                )
+        if path is not None:
+            artifact.save(path)
+        return artifact
+
+    @classmethod
+    def jit_trace(cls, module: nn.Module, input_t: Any) -> torch.jit.ScriptModule:
+        """The lowered model in TorchScript: it takes the input tensors in order, and computes as the target does."""
+        with isolated():
+            prepared, lowered, _ = cls()._lower_or_raise(module, input_t)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of TorchScript's deprecation, and of sizes that were checked above
+                structured = Structured(lowered, prepared.trace)
+                traced: torch.jit.ScriptModule = torch.jit.trace(structured, lowered.example, strict=False)
+        return traced
+
+    @functools.cached_property
+    def _registry(self) -> Registry:
+        return Registry(type(self))
+
+    def _lower(
+        self, copy: nn.Module, example: Example, provisional: bool
+    ) -> tuple[Prepared, LoweredModel | None, Report]:
+        prepared = prepare(copy, example, self._registry.handled_classes, provisional)
+        handlers, problems = build_handlers(prepared, self._registry, self.keeps, self.name)
+        report = Report(self.name, [*self._shape_warnings(prepared), *problems])
+        dynamic = self.dynamic_batch and prepared.batch_obstacle is None
+        return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic) if report.ok else None, report
+
+    def _lower_or_raise(self, model: nn.Module, example: Any) -> tuple[Prepared, LoweredModel, Report]:
+        try:
+            copy, found = copy_with_example(model, example)
+        except ConfigError:
+            if example is None:  # a model that never ran lacks scales as well as a shape, and that matters more
+                require_calibration(unwrap(model))
+            raise
+        prepared, lowered, report = self._lower(copy, found, provisional=False)
+        raise_errors(report)
+        assert lowered is not None
+        for problem in self._shape_warnings(prepared):
+            _warn(f"{problem.layer}: {problem.message} {problem.remedy}")
+        return prepared, lowered, report
+
+    def _shape_warnings(self, prepared: Prepared) -> list[Problem]:
+        name, found = type(prepared.trace.model).__name__, []
+        if prepared.example.guess:
+            found.append(Problem(name, f"{prepared.example.guess}.", "Pass `example=` to be sure.", "warning"))
+        if self.dynamic_batch and prepared.batch_obstacle:
+            message = f"the file takes only the example's batch size, because {prepared.batch_obstacle}."
+            remedy = "Use `x.shape[0]`, `-1` or `flatten(1)` for the batch, or pass `dynamic_batch=False`."
+            found.append(Problem(name, message, remedy, "warning"))
+        return found
+
+    def _build(self, prepared: Prepared, lowered: LoweredModel, report: Report) -> Artifact:
+        model = self.finish(self.apply_model_transforms(self.write(lowered)))
+        return Artifact(self, model, prepared, lowered, report)
+
+
+def _warn(message: str) -> None:
+    """Warns at the first line outside the core."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,14 @@
+"""What ONNX targets share. `import core` does not load this package, nor onnx."""
+
+from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
+from core.backend.onnx.manager import ONNXBaseManager
+from core.backend.onnx.transforms import move_domain_attributes_into_domain
+
+__all__ = [
+    "Kernel1dApplHandler",
+    "Kernel2dApplHandler",
+    "NoOpHandler",
+    "ONNXBaseHandler",
+    "ONNXBaseManager",
+    "move_domain_attributes_into_domain",
+]

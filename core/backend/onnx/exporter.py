@@ -1,0 +1,115 @@
+"""Has torch's exporter write a lowered model, with a name on each site's result."""
+
+import contextlib
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, fx, nn
+
+from core.backend.lowered import REWRITE_REMEDY, LoweredModel, first_line
+from core.backend.onnx.cleanup import simplify
+from core.errors import ConfigError, CoreError, UnsupportedError
+
+BATCH = "batch"
+
+
+def value_name(key: str) -> str:
+    """The name, in the file, of a site's result."""
+    return f"{key}/output"
+
+
+def export_graph(lowered: LoweredModel, options: dict[str, Any]) -> ir.Model:
+    """`options` go to `torch.onnx.export`."""
+    options = dict(options)
+    input_names = _names(options, "input_names", lowered.input_names)
+    output_names = _names(options, "output_names", lowered.output_names)
+    if len({*input_names, *output_names}) < len(input_names) + len(output_names):
+        raise ConfigError("two inputs or outputs have one name.", "Give each a name of its own.")
+    # The exporter takes a batch of 1 for a constant.
+    pairs = list(zip(lowered.example, lowered.batched, strict=True))
+    inputs = tuple(x[torch.arange(2) % len(x)] if batched else x.clone() for x, batched in pairs)
+    keys = list(lowered.inspect(*inputs)[1])
+    if any(lowered.batched):
+        batch = torch.export.Dim(BATCH)
+        options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
+    try:
+        with _quiet():
+            program = torch.onnx.export(_Exposed(lowered).eval(), inputs, dynamo=True, **options)
+    except Exception as error:
+        raise _explained(error, lowered) from error
+    assert program is not None
+    model: ir.Model = program.model
+    _require_as_asked(model, lowered, options["opset_version"])
+    _name_values(model.graph, keys, len(output_names))
+    simplify(model, input_names, output_names, root="lowered.")
+    return model
+
+
+class _Exposed(nn.Module):
+    """Returns every site's result after the outputs, which is how they are found in the graph."""
+
+    def __init__(self, lowered: LoweredModel) -> None:
+        super().__init__()
+        self.lowered = lowered
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, results = self.lowered.inspect(*inputs)
+        return (*outputs, *results.values())
+
+
+def _names(options: dict[str, Any], option: str, defaults: Sequence[str]) -> list[str]:
+    names = options.pop(option, None) or []
+    if isinstance(names, str) or len(names) > len(defaults):
+        raise ConfigError(f"`{option}` cannot be {names!r}.", f"Pass a list of up to {len(defaults)} names.")
+    return [*names, *defaults[len(names) :]]
+
+
+def _name_values(graph: ir.Graph, keys: list[str], output_count: int) -> None:
+    results = list(graph.outputs)[output_count:]
+    while len(graph.outputs) > output_count:
+        graph.outputs.pop()
+    for key, value in reversed(list(zip(keys, results, strict=True))):  # where sites share a value, the first names it
+        if value.producer() is not None:
+            value.name = value_name(key)
+
+
+def _require_as_asked(model: ir.Model, lowered: LoweredModel, opset: int) -> None:
+    """The exporter falls back on another opset, or on a fixed batch, without raising."""
+    if model.opset_imports.get("") != opset:
+        cause = f"the exporter cannot write this model at opset {opset}."
+        raise ConfigError(cause, f"Pass `opset_version={model.opset_imports.get('')}`.")
+    for value, batched in zip(model.graph.inputs, lowered.batched, strict=True):
+        if batched and value.shape is not None and isinstance(value.shape[0], int):
+            raise UnsupportedError("an operator in the model fixes the batch size.", "Pass `dynamic_batch=False`.")
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Holds back the exporter's notes on its own internals, on which a user cannot act."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def _explained(error: BaseException, lowered: LoweredModel) -> CoreError:
+    """The innermost cause, with the site whose node was being translated."""
+    chain = [error]
+    while chain[-1].__cause__ is not None and not isinstance(chain[-1], CoreError):
+        chain.append(chain[-1].__cause__)
+    if isinstance(chain[-1], CoreError):
+        return chain[-1]
+    frames = [frame for link in chain for frame, _ in traceback.walk_tb(link.__traceback__)]
+    nodes = [frame.f_locals["node"] for frame in frames if isinstance(frame.f_locals.get("node"), fx.Node)]
+    paths = {path for node in nodes[-1:] for path, _ in node.meta.get("nn_module_stack", {}).values()}
+    called = [child for name, child in lowered.named_children() if f"lowered.{name}" in paths]
+    name = next((handler.site.name for handler in lowered.handlers if handler in called), "")
+    return UnsupportedError(f"torch cannot write it as ONNX: {first_line(chain[-1])}", REWRITE_REMEDY, name)

@@ -1,0 +1,74 @@
+"""Base classes for the handlers of ONNX targets."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from core.backend.handler import BaseHandler
+from core.backend.site import Site
+
+
+class ONNXBaseHandler(BaseHandler):
+    """A handler whose placeholder calls and torch operators become ONNX nodes."""
+
+    @abstractmethod
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
+        """Computes the site. It runs on real tensors, and on shapes alone while the file is written."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.symbolic_execution(*args, **kwargs)
+
+
+class NoOpHandler(ONNXBaseHandler):
+    """Hands on its first input, and writes no node. Subclass it to set `handled_layer`."""
+
+    def prepare_for_export(self, site: Site) -> None:
+        pass
+
+    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x
+
+
+class _KernelApplHandler:
+    """Reads the geometry of a convolution or a pool as ONNX attributes."""
+
+    _dims: ClassVar[int]
+
+    @classmethod
+    def kernel_shape(cls, module: nn.Module) -> list[int]:
+        return cls._each(module.kernel_size)
+
+    @classmethod
+    def stride(cls, module: nn.Module) -> list[int]:
+        return cls._each(module.stride or module.kernel_size)
+
+    @classmethod
+    def dilation(cls, module: nn.Module) -> list[int]:
+        return cls._each(getattr(module, "dilation", 1))
+
+    @classmethod
+    def padding(cls, module: nn.Module) -> list[int]:
+        """All the beginnings, then all the ends. Where "same" needs an odd amount, the end gets more, as in torch."""
+        padding: Any = module.padding
+        if padding != "same":
+            return cls._each(0 if padding == "valid" else padding) * 2
+        totals = [gap * (size - 1) for gap, size in zip(cls.dilation(module), cls.kernel_shape(module), strict=True)]
+        return [total // 2 for total in totals] + [total - total // 2 for total in totals]
+
+    @classmethod
+    def _each(cls, value: Any) -> list[int]:
+        values = [int(item) for item in (value if isinstance(value, tuple | list) else [value])]
+        return values * cls._dims if len(values) == 1 else values
+
+
+class Kernel1dApplHandler(_KernelApplHandler):
+    """A mixin with `kernel_shape`, `stride`, `dilation` and `padding` for one spatial dimension."""
+
+    _dims = 1
+
+
+class Kernel2dApplHandler(_KernelApplHandler):
+    """A mixin with `kernel_shape`, `stride`, `dilation` and `padding` for two spatial dimensions."""
+
+    _dims = 2

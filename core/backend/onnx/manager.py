@@ -1,0 +1,148 @@
+"""The manager that ONNX targets subclass."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from torch import Tensor, nn
+
+from core._options import reject_unknown, suggestion
+from core.backend.artifact import Artifact
+from core.backend.files import PathLike
+from core.backend.lowered import LoweredModel, first_line
+from core.backend.manager import BaseManager
+from core.backend.onnx.cleanup import strip
+from core.backend.onnx.execution import exposing, run_nodes
+from core.backend.onnx.exporter import export_graph, value_name
+from core.backend.placeholders import Placeholder
+from core.errors import ConfigError, PluginError, UnsupportedError
+
+_OLDEST_OPSET = 18  # the exporter's own; asked for an older one, it writes this and does not say so
+_NAMED_PASSES = {
+    "extract_constant_to_initializer": lambda: common.LiftConstantsToInitializersPass(True, size_limit=0),
+    "eliminate_unused_initializer": common.RemoveUnusedNodesPass,
+}
+_RESERVED = {
+    "dynamo": "The file is always written by the dynamo exporter.",
+    "dynamic_axes": "Only the batch can vary; use `dynamic_batch`.",
+    "dynamic_shapes": "Only the batch can vary; use `dynamic_batch`.",
+    "export_params": "The weights are always in the file.",
+    "external_data": "The weights are always in the file.",
+    "f": "Use `path`.",
+    "args": "Use `example`.",
+    "kwargs": "Use `example`.",
+}
+
+
+class ONNXBaseManager(BaseManager):
+    """Writes through `torch.onnx.export`, to which it hands the options that it does not know.
+
+    Attributes:
+        opset_version: The default for the option of that name.
+        onnx_passes: onnx-ir passes, or the names `extract_constant_to_initializer` and `eliminate_unused_initializer`.
+            They run before `model_transforms`, which work on the `ModelProto`.
+        placeholders: The placeholder functions whose bodies the default `run` executes. Plugins can add more.
+    """
+
+    executor = "onnx's reference evaluator, with the placeholders' arithmetic"
+    opset_version: ClassVar[int] = _OLDEST_OPSET
+    onnx_passes: Sequence[Any] = ()
+    placeholders: ClassVar[Sequence[Placeholder]] = ()
+
+    def __init__(self, *, dynamic_batch: bool | None = None, **options: Any) -> None:
+        super().__init__(dynamic_batch=dynamic_batch)
+        for name in options.keys() & _RESERVED.keys():
+            raise ConfigError(f"the option `{name}` cannot be used.", _RESERVED[name], f"target '{self.name}'")
+        reject_unknown(f"target '{self.name}'", options, self._option_names())
+        self.solve_keep_initializers_as_inputs(options)
+        self.solve_enable_onnx_checker(options)
+        self._initializers_as_inputs = options.pop("keep_initializers_as_inputs", False)
+        self._check_file = options.pop("enable_onnx_checker", True)
+        opset = options.pop("opset_version", None) or self.opset_version
+        if opset < _OLDEST_OPSET:
+            raise ConfigError(f"torch cannot write opset {opset}.", f"Pass `opset_version={_OLDEST_OPSET}` or later.")
+        self._options = {"opset_version": opset, "optimize": False, "verbose": False, **options}
+
+    @classmethod
+    def solve_keep_initializers_as_inputs(cls, export_kwargs: dict[str, Any]) -> None:
+        """Fills in the target's default for this option, in place."""
+        export_kwargs.setdefault("keep_initializers_as_inputs", False)
+
+    @classmethod
+    def solve_enable_onnx_checker(cls, export_kwargs: dict[str, Any]) -> None:
+        """Fills in the target's default for this option, in place."""
+        export_kwargs.setdefault("enable_onnx_checker", True)
+
+    @classmethod
+    def export_onnx(
+        cls,
+        module: nn.Module,
+        input_shape: Sequence[int] | None = None,
+        export_path: PathLike | None = None,
+        input_t: Any = None,
+        **options: Any,
+    ) -> Artifact:
+        """`core.export` for this target. The example is `input_t`, or else a float tensor of `input_shape`."""
+        if input_shape is not None:
+            if not isinstance(input_shape, tuple | list) or not all(isinstance(size, int) for size in input_shape):
+                raise ConfigError("`input_shape` is not a tuple of sizes.", "Pass a tensor as `input_t=`.")
+            if input_t is None:
+                input_t = torch.rand(tuple(input_shape), generator=torch.Generator().manual_seed(0)) * 2 - 1
+            elif isinstance(input_t, Tensor) and input_t.shape != tuple(input_shape):
+                raise ConfigError(
+                    f"`input_t` does not have the shape {tuple(input_shape)}.", "Pass only one of the two."
+                )
+        return cls.export(module, input_t, export_path, **options)
+
+    def write(self, lowered: LoweredModel) -> onnx.ModelProto:
+        model = export_graph(lowered, self._options)
+        for step in self.onnx_passes:
+            if isinstance(step, str):
+                if step not in _NAMED_PASSES:
+                    raise PluginError(
+                        f"there is no pass `{step}`.", suggestion(step, _NAMED_PASSES), type(self).__name__
+                    )
+                step = _NAMED_PASSES[step]()
+            model = step(model).model
+        if self._initializers_as_inputs:
+            common.AddInitializersToInputsPass()(model)
+        common.NameFixPass()(model)
+        strip(model)
+        return ir.to_proto(model)
+
+    def finish(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        if self._check_file:
+            try:
+                onnx.checker.check_model(model, full_check=True)
+            except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+                remedy = "Replace the operator that the message names, or report this to the makers of the target."
+                raise UnsupportedError(f"the ONNX checker rejects the file: {first_line(error)}", remedy) from error
+        return model
+
+    def serialize(self, model: onnx.ModelProto) -> bytes:
+        content: bytes = model.SerializeToString(deterministic=True)
+        return content
+
+    def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
+        """Executes the file node by node. Override this with the real consumer where one can be installed."""
+        added = [each for each, _ in self._registry.added("core_placeholders", "placeholders")]
+        return run_nodes(model, inputs, [*self.placeholders, *added])
+
+    def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
+        by_name = {value_name(key): key for key in keys}
+        probe, names = exposing(model, by_name)
+        values = self.run(probe, *inputs)[len(model.graph.output) :] if names else []
+        return {by_name[name]: value for name, value in zip(names, values, strict=True)}
+
+    def _option_names(self) -> list[str]:
+        functions = [
+            *[vars(cls)["__init__"] for cls in type(self).__mro__[:-1] if "__init__" in vars(cls)],
+            torch.onnx.export,
+        ]
+        parameters = [p for function in functions for p in inspect.signature(function).parameters.values()]
+        names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in _RESERVED]
+        return list(dict.fromkeys([*names, "enable_onnx_checker"]))

@@ -1,0 +1,79 @@
+"""Functions that compute in torch, and become one ONNX node each in an export."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.errors import PluginError
+
+# Marks the nodes of placeholders, which constant folding must leave as they are.
+PLACEHOLDER_MARK = "core.placeholder"
+
+
+class Placeholder:
+    """See `placeholder`."""
+
+    def __init__(self, body: Callable[..., Tensor], name: str, version: int) -> None:
+        domain, _, self.op_type = name.rpartition("::")
+        self.domain = "" if domain == "ai.onnx" else domain
+        self.version = version
+        self.body = body
+        self._signature = inspect.signature(body)
+        if not self.op_type.isidentifier():
+            raise PluginError(f"'{name}' does not name an operator.", "Write it as 'domain::Op'.", body.__name__)
+        functools.update_wrapper(self, body)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        result = self.body(*args, **kwargs)
+        if not torch.onnx.is_in_onnx_export():
+            return result
+        # The body ran for its shape and type. Nothing reads its result, so it stays out of the file.
+        inputs, attributes = self._split(args, kwargs)
+        return torch.onnx.ops.symbolic(
+            f"{self.domain}::{self.op_type}",
+            inputs,
+            attributes,
+            dtype=result.dtype,
+            shape=result.shape,
+            version=self.version if self.domain else None,
+            metadata_props={PLACEHOLDER_MARK: "1"},
+        )
+
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Tensor | None], dict[str, Any]]:
+        """The node's inputs, and its attributes with their defaults. An attribute of None is left out."""
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        inputs: list[Tensor | None] = []
+        attributes: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            kind = self._signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_POSITIONAL:
+                inputs += value
+            elif kind is inspect.Parameter.VAR_KEYWORD:
+                attributes |= value
+            elif kind is not inspect.Parameter.KEYWORD_ONLY and (value is None or isinstance(value, Tensor)):
+                inputs.append(value)
+            else:
+                attributes[name] = value
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        if any(isinstance(value, Tensor) for value in attributes.values()):
+            remedy = "Make it a positional argument, or pass `.tolist()`."
+            raise PluginError(
+                "a placeholder's keyword is a tensor, but attributes are plain values.", remedy, self.op_type
+            )
+        return inputs, {name: value for name, value in attributes.items() if value is not None}
+
+
+def placeholder(name: str, version: int = 1) -> Callable[[Callable[..., Tensor]], Placeholder]:
+    """Makes a function stand for the ONNX node `domain::Op`. A name without a domain is a standard operator.
+
+    Positional arguments are the node's inputs, keywords are its attributes, and the body is its arithmetic, which
+    returns one tensor. The body must not read values into Python, since the exporter runs it on shapes alone.
+    `version` is that of the domain; standard operators follow the file's opset.
+    """
+    return lambda body: Placeholder(body, name, version)

@@ -1,0 +1,65 @@
+"""From the caller's model to the sites of a traced copy."""
+
+import contextlib
+from typing import Any
+
+import attrs
+import torch
+from torch import fx, nn
+
+from core.backend.site import Site, find_sites
+from core.errors import ConfigError, UnsupportedError
+from core.graph.examples import Example, find_example
+from core.graph.inputs import Inputs, example_call
+from core.graph.isolation import eval_copy
+from core.graph.replay import checked_trace
+from core.graph.tracer import Trace, record
+from core.ptq.calibration import calibrating, quantizers_of
+from core.quant.quantizer import Quantizer, not_calibrated
+
+
+@attrs.frozen(eq=False)
+class Prepared:
+    trace: Trace
+    sites: dict[fx.Node, Site]
+    example: Example
+    batch_obstacle: str | None  # why the graph holds at the example's batch size alone
+
+
+def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Example]:
+    copy = eval_copy(model)
+    if example is not None:
+        inputs = Inputs.bind(copy, *example_call(example)).to("cpu").cloned()
+        if inputs.batch_size == 0:
+            raise ConfigError("the example is an empty batch.", "Pass at least one sample.", type(copy).__name__)
+        return copy, Example(inputs, "the example")
+    scout = eval_copy(copy)  # trying shapes overwrites the layers' hints, and sets provisional scales
+    return copy, find_example(scout, lambda: _provisional(scout))
+
+
+def prepare(model: nn.Module, example: Example, handled: tuple[type, ...], provisional: bool = False) -> Prepared:
+    """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example."""
+    _require_float32(model, example.inputs)
+    if provisional:
+        with _provisional(model):
+            record(model, example.inputs, handled)
+    trace, obstacle = checked_trace(model, example.inputs, handled)
+    return Prepared(trace, find_sites(trace), example, obstacle)
+
+
+def require_calibration(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, Quantizer) and not module.calibrated:
+            raise not_calibrated(name)
+
+
+def _provisional(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return calibrating([quantizer for quantizer in quantizers_of(model) if not quantizer.calibrated])
+
+
+def _require_float32(model: nn.Module, inputs: Inputs) -> None:
+    remedy = "Pass `copy.deepcopy(model).float()` and a float32 example."
+    named = [*model.named_parameters(), *zip(inputs.tree.names, inputs.tensors, strict=True)]
+    for name, tensor in named:
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            raise UnsupportedError(f"it is {tensor.dtype}, and models are exported in float32.", remedy, name)

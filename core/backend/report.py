@@ -1,0 +1,72 @@
+"""What `core.check` finds."""
+
+import io
+import shutil
+from collections.abc import Iterable
+from typing import Literal
+
+import attrs
+
+from core.errors import UnsupportedError
+
+
+@attrs.frozen
+class Problem:
+    """An `error` stops the export. After a `warning` the file is right, but slower or less general than it could be."""
+
+    layer: str
+    message: str
+    remedy: str
+    severity: Literal["error", "warning"] = "error"
+
+
+def _errors_first(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    return tuple(sorted(dict.fromkeys(problems), key=lambda problem: problem.severity))
+
+
+@attrs.frozen(repr=False)
+class Report:
+    """Every problem that a target has with a model, errors first. Prints as a table."""
+
+    target: str
+    problems: tuple[Problem, ...] = attrs.field(converter=_errors_first)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error. There may be warnings."""
+        return all(problem.severity != "error" for problem in self.problems)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        errors = sum(problem.severity == "error" for problem in self.problems)
+        heading = f"Target '{self.target}': {_count(errors, 'error')}, {_count(len(self.problems) - errors, 'warning')}"
+        if not self.problems:
+            return heading
+        table = Table(show_lines=True)
+        for column in ("Layer", "Severity", "Problem", "Remedy"):
+            table.add_column(column, overflow="fold")
+        for problem in self.problems:
+            table.add_row(*map(Text, (problem.layer, problem.severity, problem.message, problem.remedy)))
+        out = io.StringIO()
+        width = max(shutil.get_terminal_size((120, 24)).columns, 60)
+        Console(file=out, width=width, force_terminal=False, force_jupyter=False).print(table)
+        return f"{heading}\n{out.getvalue().rstrip()}"
+
+
+def raise_errors(report: Report) -> None:
+    """Raises the first error, and lists the others with it."""
+    errors = [problem for problem in report.problems if problem.severity == "error"]
+    if errors:
+        first, *others = errors
+        also = "".join(f"\nAlso {other.layer}: {other.message}\nRemedy: {other.remedy}" for other in others)
+        raise UnsupportedError(first.message, first.remedy + also, first.layer)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

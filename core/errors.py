@@ -1,0 +1,85 @@
+"""The errors that core-quant raises. Each names the layer, the cause and the remedy."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+__all__ = [
+    "CalibrationError",
+    "ConfigError",
+    "CoreError",
+    "NotCalibratedError",
+    "PluginError",
+    "TraceError",
+    "UnsupportedError",
+    "VerificationError",
+]
+
+
+class CoreError(Exception):
+    """The base of all errors.
+
+    `layer` is a name or the module itself. A module does not know its own path, so the path is looked up in the model
+    that is running when the error is made.
+    """
+
+    def __init__(self, cause: str, remedy: str = "", layer: str | nn.Module = "") -> None:
+        self.cause = cause
+        self.remedy = remedy
+        self.layer = layer if isinstance(layer, str) else _running_path(layer)
+        where = f"{self.layer}: " if self.layer else ""
+        super().__init__(f"{where}{cause}\nRemedy: {remedy}" if remedy else f"{where}{cause}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.remedy, self.layer)
+
+
+class ConfigError(CoreError, ValueError, TypeError):
+    """An option, an argument or a checkpoint does not fit."""
+
+
+class NotCalibratedError(CoreError):
+    """A scale is needed that neither training nor calibration has set."""
+
+
+class CalibrationError(CoreError):
+    """The calibration data cannot give scales."""
+
+
+class TraceError(CoreError):
+    """The model's forward cannot be recorded as a graph."""
+
+
+class UnsupportedError(CoreError):
+    """The target, or the type, cannot do what was asked."""
+
+
+class VerificationError(CoreError):
+    """The exported file computes something other than the model."""
+
+
+class PluginError(CoreError):
+    """A target is missing, broken or in conflict with another."""
+
+
+class SaveError(CoreError, OSError):
+    """A file cannot be written. Callers catch it as `CoreError` or as `OSError`."""
+
+
+def _running_path(module: nn.Module) -> str:
+    """The path of `module` in the outermost module on the call stack that holds it."""
+    path = type(module).__name__
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module) and owner is not module and "_modules" in vars(owner):
+            found = next((name for name, child in owner.named_modules() if child is module), None)
+            if found is not None:
+                path = found if "." in found or found not in _QUANTIZER_SLOTS else f"{type(owner).__name__}.{found}"
+        frame = frame.f_back
+    return path
+
+
+# In a model that is one bare layer, these paths would not say which layer is meant.
+_QUANTIZER_SLOTS = {"act_quant", "bias_quant", "input_quant", "output_quant", "weight_quant"}

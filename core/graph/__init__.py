@@ -1,0 +1,3 @@
+"""Records a model as a graph. Private to the core."""
+
+__all__: list[str] = []

@@ -1,0 +1,160 @@
+"""A model's arguments and results as flat, named lists of tensors."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from core.errors import ConfigError
+from core.tensor.quant_tensor import is_quant_tensor, plain
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@attrs.frozen(eq=False)
+class Tree:
+    """Nested containers, apart from the tensors in them, which are named after their place."""
+
+    names: tuple[str, ...]
+    _leaves: tuple[Any, ...]  # `Tensor`, the class, stands where a tensor was
+    _spec: pytree.TreeSpec
+
+    @classmethod
+    def split(cls, value: Any, stem: str = "", taken: Iterable[str] = ()) -> tuple["Tree", list[Tensor]]:
+        """Names start with `stem` unless a key gives one, and avoid those `taken`."""
+        found, spec = pytree.tree_flatten_with_path(value, is_leaf=is_quant_tensor)
+        items = [(path, torch.tensor(leaf) if isinstance(leaf, np.ndarray) else plain(leaf)) for path, leaf in found]
+        used, names = set(taken), []
+        for path, leaf in items:
+            if isinstance(leaf, Tensor):
+                words = [re.sub(r"^[\[.]'?|'?\]$", "", str(key)) for key in path]
+                name = "_".join(words if words and not words[0].isdigit() else [stem, *words])
+                names.append(unique(name, used))
+        leaves = tuple(Tensor if isinstance(leaf, Tensor) else leaf for _, leaf in items)
+        return cls(tuple(names), leaves, spec), [leaf for _, leaf in items if isinstance(leaf, Tensor)]
+
+    @property
+    def constants(self) -> list[Any]:
+        """The leaves that are not tensors."""
+        return [leaf for leaf in self._leaves if leaf is not Tensor]
+
+    def join(self, tensors: Sequence[Any]) -> Any:
+        remaining = iter(tensors)
+        return self._spec.unflatten([next(remaining) if leaf is Tensor else leaf for leaf in self._leaves])
+
+
+@attrs.frozen(eq=False)
+class Inputs:
+    """One call's arguments, in the order of `forward`'s parameters."""
+
+    tree: Tree
+    tensors: Sequence[Tensor]
+    _signature: inspect.Signature
+
+    @classmethod
+    def of_batch(cls, model: nn.Module, batch: Any) -> "Inputs":
+        """From what a data loader yields. Labels, and keys that `forward` does not take, are left out."""
+        parameters = inspect.signature(unwrap(model).forward).parameters
+        if isinstance(batch, Mapping):
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            kept = {key: value for key, value in batch.items() if takes_any or key in parameters}
+            return cls.bind(model, (), kept or batch)
+        if not isinstance(batch, tuple | list) or not batch:
+            return cls.bind(model, (batch,), {})
+        needed = sum(p.kind in _POSITIONAL and p.default is p.empty for p in parameters.values())
+        if isinstance(batch[0], Mapping) and any(key in parameters for key in batch[0]):
+            return cls.of_batch(model, batch[0])
+        if isinstance(batch[0], tuple | list) and needed != 1:
+            return cls.bind(model, batch[0], {})
+        return cls.bind(model, batch[: max(needed, 1)], {})
+
+    @classmethod
+    def bind(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Inputs":
+        signature = inspect.signature(unwrap(model).forward)
+        name = type(model).__name__
+        try:
+            arguments = dict(signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            remedy = (
+                f"Pass a tensor, a tuple of arguments or a dict of keywords for ({', '.join(signature.parameters)})."
+            )
+            raise ConfigError(f"the input does not fit `forward`: {error}.", remedy, name) from None
+        for parameter in signature.parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                arguments.update(arguments.pop(parameter.name, {}))
+        if any(map(is_quant_tensor, pytree.tree_leaves(arguments, is_leaf=is_quant_tensor))):
+            remedy = "Pass plain tensors, and let a QuantIdentity at the start of the model quantize them."
+            raise ConfigError("the input holds a QuantTensor.", remedy, name)
+        tree, tensors = Tree.split(arguments)
+        if not tensors:
+            raise ConfigError("the input holds no tensor.", "Pass the tensors that `forward` takes.", name)
+        return cls(tree, [tensor.detach() for tensor in tensors], signature)
+
+    def as_call(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and keywords for `forward`, with `tensors` in the tensors' places."""
+        arguments = self.tree.join(tensors)
+        named = {name: arguments.pop(name) for name in self._signature.parameters if name in arguments}
+        bound = inspect.BoundArguments(self._signature, named)
+        return bound.args, {**bound.kwargs, **arguments}
+
+    def replace(self, tensors: Sequence[Tensor]) -> "Inputs":
+        return Inputs(self.tree, tensors, self._signature)
+
+    def to(self, device: torch.device | str) -> "Inputs":
+        return self.replace([tensor.to(device) for tensor in self.tensors])
+
+    def cloned(self) -> "Inputs":
+        """For a model that may change its inputs in place."""
+        return self.replace([tensor.clone(memory_format=torch.contiguous_format) for tensor in self.tensors])
+
+    @property
+    def batch_size(self) -> int:
+        """The first dimension of the first tensor that has one."""
+        return next((len(tensor) for tensor in self.tensors if tensor.dim()), 1)
+
+    @property
+    def batched(self) -> list[bool]:
+        """Which tensors have the batch as their first dimension."""
+        return [tensor.dim() > 0 and len(tensor) == self.batch_size for tensor in self.tensors]
+
+    def take(self, size: int, start: int = 0, batched: Sequence[bool] | None = None) -> "Inputs":
+        """`size` samples from `start` on, beginning again when they run out."""
+        pairs = zip(self.tensors, batched or self.batched, strict=True)
+        return self.replace([x[torch.arange(start, start + size) % len(x)] if flag else x for x, flag in pairs])
+
+    def call(self, model: nn.Module) -> Any:
+        args, kwargs = self.as_call(self.tensors)
+        return model(*args, **kwargs)
+
+
+def example_call(example: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The arguments and keywords that an example stands for: a tensor, a tuple of arguments or a dict of keywords."""
+    if isinstance(example, Mapping):
+        return (), example
+    return example if isinstance(example, tuple | list) else (example,), {}
+
+
+def unique(name: str, used: set[str]) -> str:
+    """`name`, numbered if it is among `used`, to which the result is added."""
+    result, number = name, 1
+    while result in used:
+        number += 1
+        result = f"{name}_{number}"
+    used.add(result)
+    return result
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside a data-parallel or `torch.compile` wrapper."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"the model is a {type(model).__name__}.", "Pass a `torch.nn.Module` as the first argument.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)

@@ -1,0 +1,56 @@
+"""Keeps the caller's model and random state out of reach."""
+
+import contextlib
+import copy
+import random
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from core.errors import ConfigError
+from core.graph.inputs import unwrap
+from core.tensor.quant_tensor import exact, leaves
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Restores the random states on exit, and sets aside the caller's gradient, inference and autocast modes."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():  # noqa: SIM117
+            with torch.autocast("cpu", enabled=False):
+                yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def eval_copy(model: nn.Module) -> nn.Module:
+    """A deep copy on the CPU, in eval mode."""
+    model = unwrap(model)
+    # `deepcopy` refuses tensors with a history, such as a pruned weight or an activation kept for a loss.
+    kept = [exact(leaf) for module in model.modules() for leaf in leaves(vars(module))]
+    kept += [leaf.scale for module in model.modules() for leaf in leaves(vars(module)) if exact(leaf) is not leaf]
+    memo: dict[int, Any] = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
+    try:
+        result = copy.deepcopy(model, memo).cpu()
+    except Exception as error:
+        remedy = "Delete attributes that `copy.deepcopy` refuses, such as open files and locks, from the model."
+        raise ConfigError(f"the model cannot be copied: {error}", remedy, type(model).__name__) from error
+    result.eval()
+    return result
+
+
+def bare(layer: _Module) -> _Module:
+    """A shallow copy without forward hooks, whose own attributes and children can be replaced freely."""
+    result = object.__new__(type(layer))
+    for name, value in vars(layer).items():
+        is_hooks = name.startswith("_forward_") and isinstance(value, dict)
+        vars(result)[name] = OrderedDict() if is_hooks else copy.copy(value) if isinstance(value, dict) else value
+    return result

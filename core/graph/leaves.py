@@ -1,0 +1,67 @@
+"""Decides which modules are single nodes, and gives each such node a layer that can run on its own."""
+
+from torch import fx, nn
+
+from core.graph.isolation import bare
+from core.nn import QuantEltwiseAdd, QuantIdentity, QuantLayer
+from core.quant import Quantizer
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def is_leaf(module: nn.Module, handled: tuple[type, ...]) -> bool:
+    """Quantized layers, layers that a target handles, and torch's own layers with nothing of these inside."""
+    whole = (QuantLayer, Quantizer, *handled)
+    if isinstance(module, whole):
+        return True
+    is_torch_layer = type(module).__module__.startswith("torch.nn.modules") and not isinstance(module, _CONTAINERS)
+    return is_torch_layer and not any(isinstance(child, whole) for child in module.modules())
+
+
+def overrides_forward(layer: nn.Module, base: type) -> bool:
+    """Whether `layer` may compute something other than `base` does."""
+    if "forward" in vars(layer):
+        return True
+    below = type(layer).__mro__[: type(layer).__mro__.index(base)]
+    foreign = [cls for cls in below if not cls.__module__.startswith(("core.", "torch."))]
+    return any(name in vars(cls) for cls in foreign for name in ("forward", "compute"))
+
+
+def detach_layers(graph: fx.Graph) -> None:
+    """Gives each layer's node a bare copy of the layer, and each `input_quant` and `output_quant` a node of its own.
+
+    What the hooks did is already in the graph. A split-off quantizer becomes a QuantIdentity, named after its layer,
+    with its slot in `meta["part"]`. A target then needs one handler for all three, and a check can look between them.
+    """
+    for node in graph.find_nodes(op="call_module"):
+        layer = node.meta["layer"]
+        if isinstance(layer, Quantizer):
+            layer, node.args, node.kwargs = QuantIdentity(bare(layer)).eval(), node.args[:1], {}
+        node.meta["layer"] = layer = bare(layer)
+        if getattr(layer, "inplace", False):
+            layer.inplace = False
+        if isinstance(layer, QuantLayer):
+            layer.return_quant_tensor = True
+            if not overrides_forward(layer, QuantLayer) or type(layer).forward is QuantLayer.forward:
+                _split_quantizers(node, layer)
+
+
+def _split_quantizers(node: fx.Node, layer: QuantLayer) -> None:
+    graph = node.graph
+
+    def quantized(source: fx.Node, slot: str) -> fx.Node:
+        new = graph.create_node("call_module", f"{node.target}.{slot}", (source,), name="layer")
+        alone = QuantIdentity(getattr(layer, slot), return_quant_tensor=True).eval()
+        new.meta.update(node.meta, layer=alone, part=slot)
+        return new
+
+    if layer.input_quant is not None:
+        count = 2 if isinstance(layer, QuantEltwiseAdd) else 1
+        with graph.inserting_before(node):
+            node.args = (*fx.map_arg(node.args[:count], lambda x: quantized(x, "input_quant")), *node.args[count:])
+        layer.input_quant = None
+    if layer.output_quant is not None:
+        with graph.inserting_after(node):
+            new = quantized(node, "output_quant")
+        node.replace_all_uses_with(new, lambda user: user is not new)
+        layer.output_quant = None

@@ -1,0 +1,208 @@
+"""Records the torch calls of one run as an fx graph without side effects.
+
+Nodes hold plain values: a QuantTensor and its `value` are one node. In-place calls are recorded in their out-of-place
+form. `meta` holds a node's `name` for users and the model's `line`; a layer's node holds the `layer`, and a constant's
+its `value`.
+"""
+
+import contextlib
+import inspect
+import operator
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from core.errors import TraceError
+from core.graph import wrappers
+from core.tensor import QuantTensor
+from core.tensor.quant_tensor import exact, leaves, map_leaves, plain
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
+_SIZES = {"shape", "size", "numel", "nelement"}
+_VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item", "tolist", "numpy"}
+_VALUE_READS |= {"equal", "allclose", "is_nonzero"}
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.scope: list[str] = []  # the paths of the modules that are running
+        self.in_hook = False
+        self._root = type(model).__name__
+        self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
+        self._known: dict[int, tuple[Tensor, fx.Node, int]] = {}  # holds each tensor, so that no id is reused
+        self._varying: set[fx.Node] = set()  # nodes that depend on the inputs' values
+        self._paused = False
+        recorder = self
+
+        class Recorded(QuantTensor):
+            def _method(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                return recorder.call(function, (self, *args), kwargs)
+
+        self._quant_tensor = Recorded
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def input(self, name: str, tensor: Tensor) -> None:
+        node = self.graph.placeholder("input")
+        node.meta["name"] = name
+        self._varying.add(node)
+        self._bind(tensor, node)
+
+    def output(self, tensors: list[Tensor]) -> None:
+        self.graph.output([self._node(tensor) for tensor in tensors])
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused:
+            return run(function, args, kwargs)
+        with self._pause():
+            name = function_name(function)
+            if name == "__setitem__":
+                self._excuse_augmented_assignment(args[0], args[2])
+            node_args, node_kwargs = map_leaves(self._node, (args, kwargs))
+            first = exact(args[0]) if args else None
+            version = first._version if isinstance(first, Tensor) else None
+            result = run(function, *map_leaves(wrappers.unwrap, (args, kwargs)))
+            if name in _VALUE_READS and not self.in_hook and self._varies((node_args, node_kwargs)):
+                raise self.error(
+                    f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there",
+                    "Keep the computation in tensors, for example with `torch.where`, or skip it in eval mode.",
+                )
+            if name in _SIZES and node_args[0].op != "get_attr":
+                return self._sizes(result, function, node_args, node_kwargs)
+            node_kwargs.pop("out", None)
+            if node_kwargs.get("inplace"):
+                node_kwargs["inplace"] = False
+            elif isinstance(first, Tensor) and first._version != version:
+                if node_args[0].op == "get_attr":
+                    remedy = "Change the model's own tensors only in training mode, or work on a clone."
+                    raise self.error(f"`{name}` changes `{node_args[0].target}` in place", remedy)
+                pure = _out_of_place(function, name)
+                self._bind(first, self._add("call_function", pure, node_args, node_kwargs, name.strip("_")))
+                return result
+            if not any(isinstance(exact(leaf), Tensor) for leaf in leaves(result)):
+                return result
+            return self._bind(result, self._add("call_function", function, node_args, node_kwargs, name.strip("_")))
+
+    def call_layer(self, path: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._paused:
+            return forward(*args, **kwargs)
+        with self._pause():
+            bound = inspect.signature(forward).bind(*args, **kwargs)
+            node_args, node_kwargs = map_leaves(self._node, (bound.args, bound.kwargs))
+            node = self._add("call_module", path, node_args, node_kwargs, "layer")
+            node.meta.update(name=path or self._root, layer=layer)
+            args, kwargs = map_leaves(wrappers.unwrap, (args, kwargs))
+            return self._bind(forward(*args, **kwargs), node)
+
+    def error(self, cause: str, remedy: str) -> TraceError:
+        return TraceError(f"{cause} ({model_line()}).", remedy, next(filter(None, reversed(self.scope)), self._root))
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
+        node = self.graph.create_node(op, target, tuple(args), kwargs, name=name)
+        node.meta.update(name=".".join(filter(None, [*self.scope[-1:], name])), line=model_line())
+        if self._varies((args, kwargs)):
+            self._varying.add(node)
+        return node
+
+    def _varies(self, arguments: Any) -> bool:
+        return any(isinstance(leaf, fx.Node) and leaf in self._varying for leaf in leaves(arguments))
+
+    def _node(self, value: Any) -> Any:
+        """What stands for `value` in a node's arguments."""
+        value = exact(value)
+        if isinstance(value, wrappers.NumberWrapper):
+            return value.node
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._known:
+            constant = self.graph.create_node("get_attr", self._paths.get(id(value), "constant"))
+            constant.meta.update(name=constant.target, value=value.detach())
+            self._bind(value, constant)
+        _, node, version = self._known[id(value)]
+        if value._version != version:
+            remedy = "Use the out-of-place form, or assign to the tensor itself, as in `x[:, 0] = y`."
+            raise self.error("a tensor is read after it was changed in place through another view", remedy)
+        return node
+
+    def _bind(self, result: Any, node: fx.Node) -> Any:
+        """Makes `node` the source of `result`, and returns what the model should go on with."""
+        if isinstance(result, tuple | list):
+            items = []
+            for index, item in enumerate(result):
+                part = self._add("call_function", operator.getitem, (node, index), {}, "getitem")
+                part.meta["name"] = f"{node.meta['name']}[{index}]"
+                items.append(self._bind(item, part))
+            return type(result)(items) if type(result) in (tuple, list) else result
+        tensor = exact(result)
+        if isinstance(tensor, Tensor):
+            self._known[id(tensor)] = tensor, node, tensor._version
+        return self._quant_tensor(tensor, result.grid, result._dtype) if isinstance(result, QuantTensor) else result
+
+    def _sizes(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def measured(value: int, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            node = self.graph.call_function(function, tuple(args), kwargs)
+            node.meta["is_size"] = True
+            return wrappers.wrap(value, node, model_line)
+
+        if isinstance(result, torch.Size):
+            return torch.Size([measured(size, Tensor.size, (args[0], dim), {}) for dim, size in enumerate(result)])
+        return measured(result, function, args, kwargs)
+
+    def _excuse_augmented_assignment(self, target: Any, value: Any) -> None:
+        """`x[i] += y` changes `x` through a view, and then assigns that view to the same place."""
+        if isinstance(target, Tensor) and isinstance(value, Tensor) and id(target) in self._known:
+            _, node, version = self._known[id(target)]
+            if value._base is (target if target._base is None else target._base) and target._version == version + 1:
+                self._bind(target, node)
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def model_line() -> str:
+    """The innermost running line that is neither torch's nor ours."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return "unknown line" if frame is None else f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+
+
+def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a torch function or an unbound Tensor method, whose `self` may be a QuantTensor."""
+    if any(isinstance(leaf, QuantTensor) for leaf in leaves((args, kwargs))):
+        return QuantTensor.__torch_function__(function, (), args, kwargs)
+    return function(*args, **kwargs)
+
+
+def _out_of_place(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    stem = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    owners = [Tensor] if getattr(Tensor, name, None) is function else [F, torch]
+    twin = next((getattr(owner, stem) for owner in owners if hasattr(owner, stem)), None)
+    if twin is not None and stem != name:
+        return twin  # type: ignore[no-any-return]
+
+    def on_a_copy(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        copy: Tensor = plain(x).clone()
+        function(copy, *args, **kwargs)
+        return copy
+
+    return on_a_copy

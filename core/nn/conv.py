@@ -1,0 +1,62 @@
+"""The quantized convolutions."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from core._options import strict_options
+from core.nn.layer import Quant
+from core.nn.weighted import INT8, WeightedLayer
+
+Size = int | tuple[int, ...]
+
+
+@strict_options
+class _QuantConv(WeightedLayer):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_quant: Quant = INT8,
+        bias_quant: Quant = None,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+    ) -> None:
+        super().__init__(
+            *(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode),
+            *(device, dtype),
+            weight_quant=weight_quant,
+            bias_quant=bias_quant,
+            input_quant=input_quant,
+            output_quant=output_quant,
+            return_quant_tensor=return_quant_tensor,
+        )
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        assert isinstance(self, _ConvNd)
+        return self._conv_forward(x, weight, bias)
+
+    @property
+    def _in_channels(self) -> int:
+        assert isinstance(self, _ConvNd)
+        return self.in_channels
+
+
+class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc]
+    """`nn.Conv1d` with a quantized weight and, if asked, a quantized bias, input and output."""
+
+
+class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc]
+    """`nn.Conv2d` with a quantized weight and, if asked, a quantized bias, input and output."""

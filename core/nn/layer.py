@@ -1,0 +1,118 @@
+"""What all quantized layers share."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from core._options import is_whole, require
+from core.errors import ConfigError
+from core.kernels import wide_dtype
+from core.quant import Quantizer
+from core.quant.format import Role
+from core.quant.specs import Spec
+from core.quant.state import SavedQuantizer
+from core.tensor import QuantTensor
+from core.tensor.quant_tensor import cast, exact
+
+Value = Tensor | QuantTensor
+Quant = Spec | Quantizer | None
+
+_SLOTS = ("input_quant", "weight_quant", "bias_quant", "act_quant", "output_quant")
+
+
+class QuantLayer(nn.Module, ABC):
+    """The base of quantized layers: `input_quant`, then `compute`, then `output_quant`.
+
+    A layer computes in float32 at least and hands its result back in the type of its input. A quantizer slot takes a
+    spec, a Quantizer (which is then shared) or None, in the constructor or by assignment later.
+
+    Args:
+        input_quant: Quantizes the input.
+        output_quant: Quantizes the output.
+        return_quant_tensor: Return a QuantTensor, if the output lies on a grid.
+        channels: The size of dimension 1, which per-channel activation scales need in advance.
+        args, kwargs: For the torch layer that follows this class in the MRO.
+    """
+
+    input_quant: Quantizer | None
+    output_quant: Quantizer | None
+    # The shape of the last input: a hint for `export`, and no part of the saved state.
+    _input_shape: torch.Size | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+        channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        require(isinstance(return_quant_tensor, bool), self, "return_quant_tensor", return_quant_tensor, "a bool")
+        require(channels is None or (is_whole(channels) and channels > 0), self, "channels", channels, "a count")
+        self.return_quant_tensor = return_quant_tensor
+        self._channels = None if channels is None else int(channels)
+        self._set_quantizer("input_quant", input_quant)
+        self._set_quantizer("output_quant", output_quant)
+
+    @abstractmethod
+    def compute(self, x: Value) -> Value:
+        """The layer's own operation. It says which grid its output lies on by returning a QuantTensor."""
+
+    def forward(self, input: Value) -> Value:
+        x = self._enter(input)
+        if self.input_quant is not None:
+            x = self.input_quant(x)
+        return self._leave(self.compute(x), input.dtype)
+
+    def _enter(self, x: Value) -> Value:
+        """Notes the input's shape, and widens a 16-bit type."""
+        if not isinstance(x, Tensor | QuantTensor) or not x.dtype.is_floating_point:
+            given = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise ConfigError(f"the input is {given}.", "Pass a floating-point tensor, such as `x.float()`.", self)
+        self.__dict__["_input_shape"] = exact(x).shape
+        return QuantTensor(exact(x), x.grid) if isinstance(x, QuantTensor) else x.to(wide_dtype(x.dtype))
+
+    def _leave(self, y: Value, dtype: torch.dtype) -> Value:
+        if self.output_quant is not None:
+            y = self.output_quant(y)
+        dtype = self._result_dtype(dtype)
+        if self.return_quant_tensor and isinstance(y, QuantTensor):
+            return y if y.dtype == dtype else QuantTensor(exact(y), y.grid, dtype)
+        return cast(exact(y), dtype)
+
+    def _float_forward(self, x: Value) -> Value:
+        """The forward of the torch layer that this one subclasses."""
+        result: Value = super().forward(x)
+        return result
+
+    def _result_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
+        return input_dtype
+
+    def _role(self, slot: str) -> Role:
+        return Role(name=f"{type(self).__name__}.{slot}", channels=self._channels, axis=1)
+
+    def _set_quantizer(self, slot: str, quant: Quant) -> None:
+        if isinstance(quant, Spec):
+            quant = quant.build(self._role(slot)).train(self.training)
+            for parameter in self.parameters(recurse=False):
+                quant.to(parameter.device)
+        if quant is not None and not isinstance(quant, Quantizer):
+            remedy = "Pass a spec such as `Int(8)`, a Quantizer instance, or None."
+            raise ConfigError(f"`{slot}` cannot be {quant!r}.", remedy, type(self).__name__)
+        super().__setattr__(slot, quant)  # type: ignore[arg-type]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SLOTS:
+            self._set_quantizer(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name, child in self.named_children():  # before the weights are overwritten
+            if isinstance(child, SavedQuantizer):
+                child.check_state(state_dict, f"{prefix}{name}.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,41 @@
+"""The quantized linear layer."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core._options import strict_options
+from core.nn.layer import Quant
+from core.nn.weighted import INT8, WeightedLayer
+
+
+@strict_options
+class QuantLinear(WeightedLayer, nn.Linear):  # type: ignore[misc]
+    """`nn.Linear` with a quantized weight and, if asked, a quantized bias, input and output."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_quant: Quant = INT8,
+        bias_quant: Quant = None,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+    ) -> None:
+        super().__init__(
+            *(in_features, out_features, bias, device, dtype),
+            weight_quant=weight_quant,
+            bias_quant=bias_quant,
+            input_quant=input_quant,
+            output_quant=output_quant,
+            return_quant_tensor=return_quant_tensor,
+        )
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)

@@ -1,0 +1,94 @@
+"""Layers that join several tensors. One `input_quant` serves all inputs, which puts them on one grid."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from core._options import is_whole, require, strict_options
+from core.errors import ConfigError
+from core.nn.layer import Quant, QuantLayer, Value
+from core.quant.format import Role
+from core.tensor.quant_tensor import exact
+
+
+class _MergeLayer(QuantLayer):
+    """The subclass's `forward` does the joining, and `compute` is left nothing to do."""
+
+    def compute(self, x: Value) -> Value:
+        return x
+
+    def _finish(self, joined: Value, inputs: Sequence[Value]) -> Value:
+        return self._leave(joined, functools.reduce(torch.promote_types, [x.dtype for x in inputs]))
+
+
+@strict_options
+class QuantEltwiseAdd(_MergeLayer):
+    """`input + other`."""
+
+    def __init__(
+        self,
+        *,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+        channels: int | None = None,
+    ) -> None:
+        super().__init__(
+            input_quant=input_quant,
+            output_quant=output_quant,
+            return_quant_tensor=return_quant_tensor,
+            channels=channels,
+        )
+
+    def forward(self, input: Value, other: Value) -> Value:  # type: ignore[override]
+        b, a = self._enter(other), self._enter(input)
+        if self.input_quant is not None:
+            # In one call, so that both get the same scale while it still moves.
+            shape = torch.broadcast_shapes(a.shape, b.shape)
+            both = self.input_quant(torch.cat([exact(x).expand(shape or (1,)) for x in (a, b)]))
+            count = both.shape[0] // 2
+            a, b = both[:count].view(shape), both[count:].view(shape)
+        return self._finish(a + b, [input, other])
+
+
+@strict_options
+class QuantCat(_MergeLayer):
+    """`torch.cat(tensors, dim)`. A `dim` given to `forward` overrides the constructor's.
+
+    `channels` is the output's, and serves `output_quant`. The shared `input_quant` has one scale.
+    """
+
+    def __init__(
+        self,
+        dim: int = 1,
+        *,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+        channels: int | None = None,
+    ) -> None:
+        require(is_whole(dim), self, "dim", dim, "a whole number")
+        super().__init__(
+            input_quant=input_quant,
+            output_quant=output_quant,
+            return_quant_tensor=return_quant_tensor,
+            channels=channels,
+        )
+        self.dim = dim
+
+    def forward(self, tensors: Sequence[Value], dim: int | None = None) -> Value:  # type: ignore[override]
+        if not isinstance(tensors, list | tuple) or not tensors:
+            raise ConfigError("it takes a list of tensors.", "Call it as `layer([a, b])`.", self)
+        parts: list[Any] = [self._enter(x) for x in tensors]
+        joined = torch.cat(parts, self.dim if dim is None else dim)
+        return self._finish(joined if self.input_quant is None else self.input_quant(joined), tensors)
+
+    def _role(self, slot: str) -> Role:
+        if slot == "input_quant":
+            return Role(name="QuantCat.input_quant", per_channel_remedy="Use `output_quant`, with `channels=`.")
+        return super()._role(slot)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}"

@@ -1,0 +1,136 @@
+"""What linear and convolution layers share: quantized weights and biases, and the accumulator's grid."""
+
+import contextlib
+from abc import abstractmethod
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from core.errors import ConfigError
+from core.kernels import wide_dtype
+from core.nn.layer import Quant, QuantLayer, Value
+from core.quant import Int, Quantizer
+from core.quant.format import Role
+from core.quant.quantizers import BiasQuantizer
+from core.tensor import Grid, QuantTensor, algebra
+from core.tensor.quant_tensor import exact, grid_of
+
+INT8 = Int(8)
+
+
+class WeightedLayer(QuantLayer):
+    """A layer that sums products of its input with a weight of shape (outputs, inputs per group, *kernel)."""
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_quant: Quantizer | None
+    bias_quant: Quantizer | None
+    # The grid of the last input: a hint, with which `quant_weight()` gives the weights that forward used.
+    _input_grid: Grid | None = None
+
+    def __init__(self, *args: Any, weight_quant: Quant, bias_quant: Quant, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._set_quantizer("weight_quant", weight_quant)
+        self._set_quantizer("bias_quant", bias_quant)
+
+    @abstractmethod
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The float layer's arithmetic."""
+
+    def compute(self, x: Value) -> Value:
+        input_grid = grid_of(x)
+        if isinstance(self.bias_quant, BiasQuantizer) and input_grid is not None:
+            self.__dict__["_input_grid"] = attrs.evolve(input_grid, scale=input_grid.scale.detach())
+        weight = self._weight(input_grid)
+        needs_grid = self.bias_quant is not None or self.output_quant is not None or self.return_quant_tensor
+        products = self._products_grid(input_grid, grid_of(weight)) if needs_grid else None
+        bias = self._bias(products)
+        with _without_autocast(x.device.type):
+            y = self._multiply(exact(x), _wide(weight), None if bias is None else _wide(bias))
+        grid = products
+        if products is not None and bias is not None:
+            grid = algebra.add(products, bias.grid) if isinstance(bias, QuantTensor) else None
+        if grid is not None and not grid.per_tensor:
+            grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * (self.weight.dim() - 2)))
+        return y if grid is None else QuantTensor(y, grid)
+
+    def quant_weight(self, input_grid: Grid | None = None) -> QuantTensor:
+        """The quantized weight.
+
+        Its scale can depend on the input's, through an `IntBias`. Without `input_grid`, the grid of the layer's
+        `input_quant` is taken, or else that of its last input.
+        """
+        weight = self._weight(input_grid or self._usual_input_grid())
+        if not isinstance(weight, QuantTensor):
+            raise ConfigError("its weight is not quantized.", "Set `weight_quant`, or read `.weight`.", self)
+        return weight
+
+    def quant_bias(self, input_grid: Grid | None = None) -> QuantTensor:
+        """The quantized bias. `input_grid` is as for `quant_weight`."""
+        input_grid = input_grid or self._usual_input_grid()
+        bias = self._bias(self._products_grid(input_grid, grid_of(self._weight(input_grid))))
+        if not isinstance(bias, QuantTensor):
+            raise ConfigError("it has no quantized bias.", "Set `bias=True` and `bias_quant`, or read `.bias`.", self)
+        return bias
+
+    def _usual_input_grid(self) -> Grid | None:
+        if isinstance(self.bias_quant, BiasQuantizer) and self.input_quant is not None and self.input_quant.calibrated:
+            nothing = self.weight.new_empty(0, self._in_channels, *[0] * (self.weight.dim() - 2))
+            return grid_of(self.input_quant(nothing))  # an empty batch changes no statistics
+        return self._input_grid
+
+    def _weight(self, input_grid: Grid | None) -> Value:
+        bias, min_scale = self.bias, None
+        if bias is not None and isinstance(self.bias_quant, BiasQuantizer):
+            if self.weight_quant is None:
+                cause = "IntBias needs the weight's scale, but the weight is not quantized."
+                raise ConfigError(cause, "Set `weight_quant`, or use `bias_quant=None`.", self)
+            if input_grid is not None and input_grid.per_tensor:
+                min_scale = self.bias_quant.min_weight_scale(_wide(bias), input_grid.scale)
+        if self.weight_quant is None:
+            return self.weight
+        weight: QuantTensor = self.weight_quant(self.weight, input_grid, min_scale=min_scale)
+        return weight
+
+    def _bias(self, products: Grid | None) -> Value | None:
+        return self.bias if self.bias is None or self.bias_quant is None else self.bias_quant(self.bias, products)
+
+    def _products_grid(self, input_grid: Grid | None, weight_grid: Grid | None) -> Grid | None:
+        """The grid of the sums of products, with one scale or a vector of them: one for each output channel."""
+        if input_grid is None or weight_grid is None or not input_grid.per_tensor:
+            return None
+        scale = weight_grid.scale
+        if not (weight_grid.per_tensor or scale.shape == (len(self.weight), *[1] * (self.weight.dim() - 1))):
+            return None
+        low, high = algebra.product_span(input_grid, weight_grid)
+        fan_in = self.weight.shape[1:].numel()
+        scale = input_grid.scale.reshape(()) * scale.reshape(() if weight_grid.per_tensor else -1)
+        return algebra.covering(scale, low * fan_in, high * fan_in)
+
+    @property
+    def _in_channels(self) -> int:
+        return self.weight.shape[1]
+
+    def _result_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
+        return torch.promote_types(input_dtype, self.weight.dtype)
+
+    def _role(self, slot: str) -> Role:
+        name = f"{type(self).__name__}.{slot}"
+        if slot in ("weight_quant", "bias_quant"):
+            return Role(name=name, kind=slot.removesuffix("_quant"), channels=len(self.weight))
+        channels = self._in_channels if slot == "input_quant" else len(self.weight)
+        return Role(name=name, channels=channels, axis=1 - self.weight.dim())
+
+
+def _wide(x: Value) -> Tensor:
+    tensor: Tensor = exact(x)
+    return tensor.to(wide_dtype(tensor.dtype))
+
+
+def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    """A 16-bit product would give the next quantizer other codes than the hardware's."""
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()

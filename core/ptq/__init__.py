@@ -1,0 +1,5 @@
+"""Quantization after training."""
+
+from core.ptq.calibration import calibrate
+
+__all__ = ["calibrate"]

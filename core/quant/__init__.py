@@ -1,0 +1,21 @@
+"""What to quantize to: the specs that layers take, the rules that set their scales, and the Quantizer contract."""
+
+from core.quant.quantizer import Quantizer
+from core.quant.scale_rules import MSE, AbsMax, AbsMean, Fixed, Learned, MeanSigma, MinMax, Percentile
+from core.quant.specs import Binary, Int, IntBias, Ternary
+
+__all__ = [
+    "MSE",
+    "AbsMax",
+    "AbsMean",
+    "Binary",
+    "Fixed",
+    "Int",
+    "IntBias",
+    "Learned",
+    "MeanSigma",
+    "MinMax",
+    "Percentile",
+    "Quantizer",
+    "Ternary",
+]

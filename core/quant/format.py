@@ -1,0 +1,82 @@
+"""A grid without its scale, and the place in a layer that a quantizer is built for."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from core.errors import ConfigError
+from core.tensor import Grid
+
+
+@attrs.frozen(kw_only=True)
+class Role:
+    """What a layer tells a spec about the tensor to quantize."""
+
+    name: str  # for errors, such as "QuantLinear.weight_quant"
+    kind: str = "activation"  # or "weight" or "bias"
+    signed: bool = True
+    channels: int | None = None
+    axis: int = 0
+    per_channel_remedy: str = "Pass `channels=` to the layer, or use one scale for the tensor."
+
+
+@attrs.frozen(kw_only=True)
+class Format:
+    """A spec with every choice made. `channels` is None for one scale per tensor."""
+
+    bits: int
+    signed: bool
+    narrow: bool
+    kind: str = "int"
+    symmetric: bool = True
+    power_of_two: bool = False
+    rounding: str = "half_even"
+    channels: int | None = None
+    axis: int = 0
+    min_code: int = attrs.field(init=False)
+    max_code: int = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        unit = self.grid(torch.ones(()), None)
+        object.__setattr__(self, "min_code", unit.min_code)
+        object.__setattr__(self, "max_code", unit.max_code)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """`x` with one row for each scale, in an order that does not depend on its memory layout."""
+        x = x.detach()
+        rows = x.reshape(1, -1) if self.channels is None else x.movedim(self.axis, 0).reshape(self.channels, -1)
+        return rows.contiguous()
+
+    def scale_shape(self, x: Tensor, quantizer: torch.nn.Module) -> tuple[int, ...]:
+        if self.channels is None:
+            return ()
+        if not -x.dim() <= self.axis < x.dim() or x.shape[self.axis] != self.channels:
+            cause = f"it has {self.channels} scales for dimension {self.axis}, but got the shape {tuple(x.shape)}."
+            raise ConfigError(cause, "Give the layer its input's number of channels.", quantizer)
+        return (self.channels, *[1] * (x.dim() - 1 - self.axis % x.dim()))
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The unrounded scale and zero point whose range holds `low`, `high` and zero. An empty range gives scale 0."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        if not self.symmetric:
+            steps = float(self.max_code - self.min_code)
+            scale = high / steps - low / steps
+            return scale, float(self.min_code) - (low / scale).nan_to_num(0.0)
+        scale = high / float(self.max_code)
+        if self.signed:
+            scale = torch.maximum(scale, low / float(self.min_code))
+        return scale, torch.zeros_like(scale)
+
+    def whole_zero_point(self, zero_point: Tensor) -> Tensor | None:
+        return None if self.symmetric else zero_point.round().clamp(float(self.min_code), float(self.max_code))
+
+    def grid(self, scale: Tensor, zero_point: Tensor | None) -> Grid:
+        return Grid(
+            scale=scale,
+            zero_point=zero_point,
+            bits=self.bits,
+            signed=self.signed,
+            narrow=self.narrow,
+            rounding=self.rounding,
+            kind=self.kind,
+        )

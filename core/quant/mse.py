@@ -1,0 +1,48 @@
+"""The search for the scale with the least squared error."""
+
+import torch
+from torch import Tensor
+
+from core.quant.format import Format
+from core.tensor.grid import snap
+
+_BINS = 2048
+_OCTAVES = 7  # how far below the full range the search goes
+_PER_OCTAVE = 8
+_BLOCK = 1 << 22  # the most values worked on at once
+
+
+def least_error_fit(rows: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    low, high = rows.amin(1), rows.amax(1)
+    full, zero_point = form.fit(low, high)
+    points, weights = _histogram(rows, low, high)
+    per_octave = 1 if form.power_of_two else _PER_OCTAVE
+    widest = torch.exp2(torch.log2(full).ceil()) if form.power_of_two else full
+    shrink = torch.exp2(-torch.arange(_OCTAVES * per_octave + 1, device=rows.device, dtype=rows.dtype) / per_octave)
+    candidates = shrink[:, None] * widest
+    whole_zero_point = form.whole_zero_point(zero_point[:, None])
+
+    def errors(scales: Tensor) -> Tensor:
+        grid = form.grid(scales[..., None], whole_zero_point)
+        miss = (snap(points.expand(len(scales), -1, -1), grid) - points) / widest[:, None]
+        return (miss.square_() * weights).sum(2)
+
+    error = torch.cat([errors(block) for block in candidates.split(max(_BLOCK // points.numel(), 1))])
+    best = candidates.gather(0, error.argmin(0, keepdim=True))[0]
+    # Scales are rounded up to a power of two later. From half an octave below, neither a running average nor the first
+    # gradient step tips one over into the next.
+    return (best * 0.5**0.5 if form.power_of_two else best), zero_point
+
+
+def _histogram(rows: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Each bin's mean and count. The mean, unlike the centre, keeps the zeros after a ReLU at zero."""
+    if rows.shape[1] <= _BINS:
+        return rows, torch.ones_like(rows)
+    position = (rows - low[:, None]).mul_((_BINS / (high - low))[:, None])
+    index = position.nan_to_num_(0.0).clamp_(0, _BINS - 1).long()
+    # float64, because a float32 count stops growing at 2^24. Apple's GPUs lack the type.
+    values = rows if rows.is_mps else rows.double()
+    empty = values.new_zeros(len(rows), _BINS)
+    counts = empty.scatter_add(1, index, values.new_ones(()).expand_as(values))
+    means = empty.scatter_add(1, index, values) / counts.clamp(min=1)
+    return means.to(rows.dtype), counts.to(rows.dtype)

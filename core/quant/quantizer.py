@@ -1,0 +1,81 @@
+"""The contract that every quantizer keeps."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from typing import Any, final
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from core.errors import ConfigError, NotCalibratedError
+from core.kernels import wide_dtype
+from core.tensor import Grid, QuantTensor
+from core.tensor.grid import is_power_of_two, snap
+from core.tensor.quant_tensor import exact, grid_of
+
+
+class Quantizer(nn.Module, ABC):
+    """Chooses a grid for a tensor. Subclass it, write `grid`, and pass an instance wherever a layer takes a spec.
+
+    `forward` is final: targets trust that a tensor's values follow from its grid alone.
+
+    Attributes:
+        clip_gradient: Whether the gradient stops at values outside the grid's range.
+    """
+
+    clip_gradient: bool = True
+    _widens: bool = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls):
+            cause = "a Quantizer cannot override `forward`, since targets rely on its arithmetic."
+            raise ConfigError(cause, "Override `grid` instead.", cls.__name__)
+
+    @abstractmethod
+    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        """The grid for `x`, which is float32 or float64. In eval mode this must change no state.
+
+        `input_grid` is the grid of the layer's input for a weight, of the sum of products for a bias, and of `x` itself
+        for an activation. It is None where there is no such grid.
+        """
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether `grid` can be called in eval mode."""
+        return True
+
+    def calibrating(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which `core.calibrate` runs the model, in eval mode.
+
+        A quantizer that learns from data watches its inputs inside it, and sets its state on a clean exit.
+        """
+        return contextlib.nullcontext()
+
+    @final
+    def forward(  # type: ignore[misc]
+        self, x: Tensor | QuantTensor, input_grid: Grid | None = None, *, min_scale: Tensor | None = None
+    ) -> QuantTensor:
+        """Moves `x` onto its grid. A layer passes `min_scale` to keep an integer bias in range."""
+        if not x.dtype.is_floating_point:
+            raise ConfigError(f"the input is {x.dtype}, not floating point.", "Convert it with `.float()`.", self)
+        wide = exact(x).to(wide_dtype(x.dtype))
+        grid = self.grid(wide, input_grid or grid_of(x))
+        if not isinstance(grid, Grid):
+            raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
+        if min_scale is not None and self._widens:
+            grid = _widened(grid, min_scale)
+        return QuantTensor(snap(wide, grid, self.clip_gradient), grid, None if x.dtype == wide.dtype else x.dtype)
+
+
+def not_calibrated(quantizer: Quantizer | str) -> NotCalibratedError:
+    cause = "its scale is not set, because the model was neither trained nor calibrated."
+    return NotCalibratedError(cause, "Train the model, or call `core.calibrate(model, batches)`.", quantizer)
+
+
+def _widened(grid: Grid, min_scale: Tensor) -> Grid:
+    """`grid` with no scale below `min_scale`, which has one entry for each channel. Powers of two stay such."""
+    needed = (min_scale.amax() if grid.per_tensor else min_scale).reshape(grid.scale.shape)
+    needed = torch.where(is_power_of_two(grid.scale), torch.exp2(torch.log2(needed).ceil()), needed)
+    return attrs.evolve(grid, scale=torch.maximum(grid.scale, needed))

@@ -1,0 +1,223 @@
+"""The quantizers that specs build: one for each place that a scale can come from."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from core.errors import CalibrationError, ConfigError
+from core.function import ceil_ste
+from core.quant.format import Format, Role
+from core.quant.quantizer import not_calibrated
+from core.quant.reservoir import Reservoir
+from core.quant.scale_rules import Fit, Fixed, Learned, ScaleRule
+from core.quant.state import SavedQuantizer
+from core.tensor import Grid
+
+# The range given to a tensor of zeros. A weight's is small, so that an integer bias beside it keeps its precision.
+_ZERO_ACTIVATION_RANGE = 1.0
+_ZERO_WEIGHT_RANGE = 2.0**-10
+# The product of two scales must stay a normal float32.
+_MIN_SCALE = 2.0**-60
+_MOMENTUM = 0.1
+# A learned scale is `scale * 2 ** (_OCTAVES_PER_UNIT * growth)`. Part of the checkpoint format.
+_OCTAVES_PER_UNIT = 4.0
+_MAX_OCTAVES = 30.0
+
+
+class RuleQuantizer(SavedQuantizer):
+    """Puts a scale rule's results on a format."""
+
+    def __init__(self, form: Format, rule: ScaleRule, role: Role) -> None:
+        super().__init__()
+        self.form = form
+        self.rule = rule
+        self.is_activation = role.kind == "activation"
+        # A clipped weight could never come back into range without a gradient, unless the range itself learns.
+        self.clip_gradient = self.is_activation or isinstance(rule, Learned)
+        self._widens = not isinstance(rule, Fixed)
+
+    def description(self) -> dict[str, Any]:
+        options = ("kind", "bits", "signed", "narrow", "symmetric", "power_of_two", "rounding", "channels")
+        return {option: getattr(self.form, option) for option in options} | {"scale": self._describe_scale()}
+
+    def _describe_scale(self) -> str:
+        values = [repr(value) for value in attrs.asdict(self.rule).values() if value is not None]  # type: ignore[arg-type]
+        return f"{type(self.rule).__name__}({', '.join(values)})"
+
+    def _fit(self, x: Tensor) -> Fit:
+        if not x.numel():
+            return (x.new_zeros(self.form.channels or 1),) * 2
+        return self.rule.fit(self.form.rows(x), self.form)
+
+    def _grid(self, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, octaves: Tensor | None = None) -> Grid:
+        """The grid of an unrounded fit, grown by `octaves`."""
+        form = self.form
+        fallback = (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / form.max_code
+        scale = torch.where(scale > 0, scale.clamp(min=_MIN_SCALE), fallback)
+        if form.power_of_two:
+            exponent = torch.log2(scale)
+            scale = torch.exp2(exponent.ceil() if octaves is None else ceil_ste(exponent + octaves))
+        elif octaves is not None:
+            scale = scale * torch.exp2(octaves)
+        whole = form.whole_zero_point(zero_point)
+        return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape))
+
+
+class FixedQuantizer(RuleQuantizer):
+    """Its grid is given in full by the spec."""
+
+    rule: Fixed
+
+    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        shape = self.form.scale_shape(x, self)
+        scale = x.new_tensor(self.rule.values).expand(self.form.channels or 1).reshape(shape)
+        zero_point = None if self.form.symmetric else torch.full_like(scale, float(self.rule.zero_point or 0))
+        return self.form.grid(scale, zero_point)
+
+
+class FollowingQuantizer(RuleQuantizer):
+    """Its grid follows the tensor at every call, so it has no state. For weights and biases."""
+
+    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        return self._grid(self.form.scale_shape(x, self), *self._fit(x))
+
+
+class TrackingQuantizer(RuleQuantizer):
+    """Its grid comes from training batches or from calibration, and stands still in eval mode.
+
+    `scale` and `zero_point` are running averages, unrounded; a scale of 0 means that no range was seen yet. A learned
+    scale stops that average after its warm-up, and the parameter `growth` multiplies it. Because the parameter is
+    relative and logarithmic, one learning rate suits scales of any size, the scale stays positive, and weight decay
+    pulls it toward the measured scale rather than toward zero.
+    """
+
+    scale: Tensor
+    zero_point: Tensor | None
+    steps: Tensor
+    growth: nn.Parameter | None
+
+    def __init__(self, form: Format, rule: ScaleRule, role: Role) -> None:
+        super().__init__(form, rule, role)
+        zeros = torch.zeros(form.channels or 1, dtype=torch.float32)
+        self.register_buffer("scale", zeros.clone())
+        self.register_buffer("zero_point", None if form.symmetric else zeros.clone())
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.register_parameter("growth", nn.Parameter(zeros.clone()) if isinstance(rule, Learned) else None)
+        self._warmup = (rule.warmup if self.is_activation else 1) if isinstance(rule, Learned) else None
+        self._observed: Reservoir | None = None
+        self.reset()
+
+    @property
+    def calibrated(self) -> bool:
+        return self._reached(1) or not self.is_activation
+
+    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        shape = self.form.scale_shape(x, self)
+        if self._observed is not None:
+            # Each batch passes on its own best grid, so that the order of the batches does not matter.
+            self._observe(self._observed, x)
+            return self._grid(shape, *self._fit(x))
+        if self.training:
+            if x.numel() and not (self._warmup and self._reached(self._warmup)):
+                self._track(x)
+        elif not self._reached(1):
+            if not self.is_activation:
+                return self._grid(shape, *self._fit(x))
+            raise not_calibrated(self)
+        octaves = None if self.growth is None else (self.growth * _OCTAVES_PER_UNIT).clamp(-_MAX_OCTAVES, _MAX_OCTAVES)
+        return self._grid(shape, self.scale, self.scale if self.zero_point is None else self.zero_point, octaves)
+
+    @contextlib.contextmanager
+    def calibrating(self) -> Iterator[None]:
+        self._observed = observed = Reservoir()
+        try:
+            yield
+        finally:
+            self._observed = None
+        if observed:
+            self._start_from(*self.rule.fit(observed.rows(), self.form))
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        for tensor in (*self.buffers(), *self.parameters()):
+            tensor.zero_()
+        self._known_steps = 0
+        start = self.rule.init if isinstance(self.rule, Learned) else None
+        if isinstance(start, Fixed) and (self.form.symmetric or start.zero_point is not None):
+            self._start_from(*start.fit(self.scale[:, None], self.form))
+
+    @torch.no_grad()
+    def _start_from(self, scale: Tensor, zero_point: Tensor) -> None:
+        """Sets the state in place, so that an optimizer built earlier keeps training it, and ends the warm-up."""
+        self.scale.copy_(scale)
+        if self.zero_point is not None:
+            self.zero_point.copy_(zero_point)
+        if self.growth is not None:
+            self.growth.zero_()
+            if self.form.power_of_two:  # half an octave below the power of two, so that it can move both ways
+                self.scale.copy_(torch.exp2(torch.log2(self.scale).ceil() - 0.5))
+        self._known_steps = self._warmup or math.ceil(1 / _MOMENTUM)
+        self.steps.fill_(self._known_steps)
+
+    @torch.no_grad()
+    def _track(self, x: Tensor) -> None:
+        # One batch that overflows must not ruin the scale for good.
+        scale, zero_point = (part.float() for part in self._fit(x.nan_to_num(0.0, 0.0, 0.0)))
+        self.steps.add_(1)
+        weight = torch.where(self.scale > 0, (1 / self.steps).clamp(min=_MOMENTUM), 1.0) * (scale > 0)
+        self.scale.lerp_(scale, weight)
+        if self.zero_point is not None:
+            self.zero_point.lerp_(zero_point, weight)
+
+    def _observe(self, observed: Reservoir, x: Tensor) -> None:
+        if not bool(x.isfinite().all()):
+            remedy = "Remove NaN and infinity from the data and the weights. The earlier scales are kept."
+            raise CalibrationError("NaN or infinity reached it during calibration.", remedy, self)
+        if x.numel():
+            observed.add(self.form.rows(x))
+
+    def _reached(self, steps: int) -> bool:
+        """Whether `steps` batches were seen. Once that holds, the device is not asked again."""
+        if self._known_steps < steps:
+            self._known_steps = int(self.steps)
+        return self._known_steps >= steps
+
+    def _describe_scale(self) -> str:
+        return "running" if self.growth is None else "learned"
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._known_steps = 0
+
+
+class BiasQuantizer(SavedQuantizer):
+    """Puts a bias on the grid of the sum of products that it is added to."""
+
+    clip_gradient = False
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self.bits = bits
+
+    def description(self) -> dict[str, Any]:
+        return {"kind": "bias", "bits": self.bits}
+
+    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        if input_grid is None:
+            raise ConfigError(
+                "IntBias lies on the grid input scale x weight scale, but the layer has no per-tensor input scale.",
+                "Give the layer an `input_quant`, or set `return_quant_tensor=True` on the layer that feeds it, with "
+                "`per_channel=False`. Or leave the bias in float with `bias_quant=None`.",
+                self,
+            )
+        return Grid(scale=input_grid.scale, bits=self.bits)
+
+    def min_weight_scale(self, bias: Tensor, input_scale: Tensor) -> Tensor:
+        """The smallest weight scales at which `bias` fits. At 32 bits, half the range is left for the products."""
+        limit = min((1 << (self.bits - 1)) - 1, 1 << 30)
+        return bias.detach().abs() / (input_scale.detach().reshape(()) * limit)

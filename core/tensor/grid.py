@@ -1,0 +1,85 @@
+"""The set of values that a quantized tensor can take."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from core._options import is_whole, require
+from core.kernels import ROUNDING, fake_binarize, fake_quantize, wide_dtype
+
+
+# Not frozen: torch.compile cannot build a frozen attrs object inside `forward`. Treat it as immutable all the same.
+@attrs.define(eq=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
+class Grid:
+    """The values `(code - zero_point) * scale`, and the way in which a real number is given a code.
+
+    Attributes:
+        scale: The step: positive, and of a shape that broadcasts against the tensor.
+        bits: The width of a code.
+        signed: Whether codes can be negative.
+        narrow: Whether the lowest signed, or the highest unsigned, code is left out.
+        zero_point: The code of zero, in the shape of `scale`. None means 0.
+        rounding: `half_even`, `half_up`, `half_away`, `floor`, `ceil` or `to_zero`.
+        kind: For `int`, `code = clamp(round(x / scale) + zero_point)`. For `binary`, the code is +1 where `x >= 0`,
+            else -1.
+    """
+
+    scale: Tensor
+    bits: int
+    signed: bool = True
+    narrow: bool = False
+    zero_point: Tensor | None = None
+    rounding: str = "half_even"
+    kind: str = "int"
+
+    def __attrs_post_init__(self) -> None:
+        require(isinstance(self.scale, Tensor), self, "scale", self.scale, "a tensor")
+        require(is_whole(self.bits) and self.bits > 0, self, "bits", self.bits, "a positive whole number")
+        require(self.rounding in ROUNDING, self, "rounding", self.rounding, "a rounding mode of `Int`")
+        require(self.kind in ("int", "binary"), self, "kind", self.kind, "'int' or 'binary'")
+
+    @property
+    def min_code(self) -> int:
+        if self.kind == "binary":
+            return -1
+        return self.narrow - (1 << (self.bits - 1)) if self.signed else 0
+
+    @property
+    def max_code(self) -> int:
+        if self.kind == "binary":
+            return 1
+        return (1 << (self.bits - 1)) - 1 if self.signed else (1 << self.bits) - 1 - self.narrow
+
+    @property
+    def per_tensor(self) -> bool:
+        """Whether one scale serves the whole tensor."""
+        return self.scale.numel() == 1
+
+    @property
+    def power_of_two(self) -> bool:
+        """Whether every scale is a power of two."""
+        return bool(is_power_of_two(self.scale).all())
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The codes, as int64, that quantizing `x` gives."""
+        x = x.detach().to(wide_dtype(x.dtype))
+        if self.kind == "binary":
+            return torch.where(x >= 0, 1, -1)
+        return saturate(self, ROUNDING[self.rounding](x / self.scale.detach()))
+
+
+def is_power_of_two(scale: Tensor) -> Tensor:
+    return torch.frexp(scale.detach()).mantissa == 0.5
+
+
+def saturate(grid: Grid, steps: Tensor) -> Tensor:
+    """The codes of whole numbers of steps from zero. In float64, because float32 cannot hold a bound of 32 bits."""
+    codes = steps.double() if grid.zero_point is None else steps.double() + grid.zero_point
+    return codes.clamp(float(grid.min_code), float(grid.max_code)).long()
+
+
+def snap(x: Tensor, grid: Grid, clip_gradient: bool = True) -> Tensor:
+    """`x` moved onto `grid`, with straight-through gradients."""
+    if grid.kind == "binary":
+        return fake_binarize(x, grid.scale, clip_gradient)
+    return fake_quantize(x, grid.scale, grid.zero_point, grid.min_code, grid.max_code, grid.rounding, clip_gradient)

@@ -1,0 +1,57 @@
+"""Activations, add and cat."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from core.backend import Site
+from core.backend.onnx import ONNXBaseHandler
+from core.nn import (
+    QuantActivation,
+    QuantCat,
+    QuantEltwiseAdd,
+    QuantHardTanh,
+    QuantIdentity,
+    QuantReLU,
+    QuantSigmoid,
+    QuantTanh,
+)
+from core_plugin_standard.storage import Codes, Spelled, fits_uint8
+
+
+class ActivationHandler(ONNXBaseHandler):
+    handled_layer = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, self.handled_layer)
+        self.layer = site.layer
+        grid = site.output_grid if site.quantizes else None
+        native = grid is not None and fits_uint8(grid) and (grid.kind, grid.rounding) == ("int", "half_even")
+        self.spelled = nn.Identity() if grid is None or native else Spelled(grid)
+        self.quantizer = Codes(grid, narrows=native) if grid is not None and fits_uint8(grid) else nn.Identity()
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        result: Tensor = self.quantizer(self.spelled(self.layer.activate(x)))
+        return result
+
+
+class AddHandler(ONNXBaseHandler):
+    handled_layer = QuantEltwiseAdd
+
+    def prepare_for_export(self, site: Site) -> None:
+        pass
+
+    def symbolic_execution(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+
+class CatHandler(ONNXBaseHandler):
+    handled_layer = QuantCat
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, QuantCat)
+        self.dim = site.layer.dim
+
+    def symbolic_execution(self, tensors: Sequence[Tensor], dim: int | None = None) -> Tensor:
+        return torch.cat(list(tensors), self.dim if dim is None else dim)

@@ -1,0 +1,67 @@
+"""Says why ONNX Runtime would not run a layer as an integer kernel. Each reason is a cause and its remedy."""
+
+import torch
+from torch import nn
+
+from core import Grid
+from core.backend import Site
+from core.nn import QuantActivation
+from core_plugin_standard.storage import Constant, Floats
+
+Reason = tuple[str, str]
+
+# What `QuantizeEarly` moves a QuantizeLinear across: these commute with rounding.
+_CLAMPS = (nn.Identity, nn.ReLU, nn.Hardtanh)
+_TRANSPARENT_LAYERS = (
+    *_CLAMPS,
+    nn.Dropout,
+    nn.Dropout1d,
+    nn.Dropout2d,
+    nn.Flatten,
+    nn.Unflatten,
+    nn.MaxPool1d,
+    nn.MaxPool2d,
+)
+_TRANSPARENT_FUNCTIONS = {
+    *("relu", "relu6", "hardtanh", "dropout", "max_pool1d", "max_pool2d", "contiguous", "clone"),
+    *("flatten", "view", "reshape", "permute", "transpose", "squeeze", "unsqueeze"),
+}
+
+
+def input_reason(grid: Grid | None) -> Reason | None:
+    if grid is None:
+        return "its input is not quantized", "Give it `input_quant=Int(8)`, or put a quantized activation before it."
+    if grid.bits > 8:
+        return f"its input has {grid.bits} bits", "Quantize the input to 8 bits or fewer, with `input_quant=Int(8)`."
+    if not grid.per_tensor:
+        return "its input has a scale for each channel", "Quantize the input with `per_channel=False`."
+    return None
+
+
+def weight_reason(weight: Constant | Floats, needs_one_zero_point: bool) -> Reason | None:
+    if isinstance(weight, Floats) or weight.codes.dtype == torch.int32:
+        return "its weights are not 8-bit integers with a scale for each output", "Use `Int` with 8 bits or fewer."
+    if needs_one_zero_point and len(weight.zero_point.unique()) > 1:
+        return "its weights' zero points differ between channels", "Use `symmetric=True`, or 7 bits or fewer."
+    return None
+
+
+def output_reason(site: Site) -> Reason | None:
+    following = site.next
+    while following is not None and not following.quantizes and _is_transparent(following):
+        following = following.next
+    if following is None or following.output_grid is None or not following.quantizes or not _is_transparent(following):
+        remedy = "Follow it with a QuantReLU, or give it `output_quant=Int(8)`."
+        if following is not None and isinstance(following.layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            remedy = "Give it `output_quant=Int(8)`, or leave out the batch norm and follow it with a QuantReLU."
+        return "its output does not go straight to one quantizer", remedy
+    grid = following.output_grid
+    if grid.kind != "int" or grid.bits > 8 or not grid.per_tensor or grid.rounding != "half_even":
+        remedy = "Quantize the output with `Int`: 8 bits or fewer, one scale and `half_even` rounding."
+        return f"QuantizeLinear to uint8 cannot express the quantizer in `{following.key}`", remedy
+    return None
+
+
+def _is_transparent(site: Site) -> bool:
+    layer = site.layer.module if isinstance(site.layer, QuantActivation) else site.layer or site.function
+    return isinstance(layer, _TRANSPARENT_LAYERS) or getattr(layer, "__name__", None) in _TRANSPARENT_FUNCTIONS

@@ -1,0 +1,122 @@
+"""Convolutions and linear layers."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core import Grid
+from core.backend import Site
+from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.nn import QuantConv1d, QuantConv2d, QuantLinear
+from core_plugin_standard.handlers.kernels import Reason, input_reason, output_reason, weight_reason
+from core_plugin_standard.placeholders import conv, gemm, torch_pads
+from core_plugin_standard.storage import INT32, Codes, Constant, Floats, fits_uint8, steps_of, stored_weight
+
+Layer = QuantConv1d | QuantConv2d | QuantLinear
+
+_FLOAT_BIAS = ("its bias is not an integer on the accumulator's grid", "Set `bias_quant=IntBias()`, or `bias=False`.")
+_OVERFLOW = ("its sums could overflow 32 bits", "Use fewer bits for the weights or the input, or split the layer.")
+
+
+class _MatrixHandler(ONNXBaseHandler):
+    weight: Constant | Floats
+    bias: Constant | Floats | None
+
+    def _store(self, site: Site, layer: Layer, reshapes_input: bool) -> list[Reason | None]:
+        """Keeps the weight and the bias, and returns what stands between them and an integer kernel."""
+        grid, producer = site.input_grids[0], site.producers[0]
+        # A kernel is fused only with a DequantizeLinear right before it. Quantizing values on the grid loses nothing.
+        is_direct = producer is not None and producer.quantizes and not reshapes_input
+        self.input = (
+            Codes(grid, narrows=False) if grid is not None and fits_uint8(grid) and not is_direct else nn.Identity()
+        )
+        bias = layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid).value
+        self.bias = None if bias is None else Floats(bias)
+        if layer.weight_quant is None:
+            self.weight = Floats(layer.weight)
+            return [("its weights are not quantized", "Set `weight_quant`.")]
+        weight_grid = layer.quant_weight(grid).grid
+        self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=True)
+        is_conv = not isinstance(layer, QuantLinear)
+        reasons = [input_reason(grid), weight_reason(self.weight, needs_one_zero_point=is_conv)]
+        if grid is None or any(reasons):
+            return [*reasons, _FLOAT_BIAS if bias is not None and layer.bias_quant is None else None]
+        assert isinstance(self.weight, Constant)
+        scale = grid.scale.detach().reshape(()) * self.weight.scale
+        codes = None if bias is None or layer.bias_quant is None else _bias_codes(layer, grid, scale)
+        reach = steps_of(layer.weight, weight_grid).abs().flatten(1).sum(1) * (grid.max_code - grid.min_code)
+        if (reach + (0 if codes is None else codes.abs())).max() > INT32.max:
+            self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=False)
+            return [_OVERFLOW]
+        if codes is not None:
+            self.bias = Constant(codes, scale, 0, torch.int32)
+        return [_FLOAT_BIAS if isinstance(self.bias, Floats) else None]
+
+    def _warn_of(self, reasons: list[Reason | None]) -> None:
+        if found := [reason for reason in reasons if reason is not None]:
+            causes, remedies = zip(*found, strict=True)
+            self.warn(f"it will not run as one integer kernel, because {', and '.join(causes)}.", " ".join(remedies))
+
+
+def _bias_codes(layer: Layer, input_grid: Grid, scale: Tensor) -> Tensor | None:
+    """The bias in steps of the accumulator, if it is a whole number of them."""
+    assert layer.bias is not None
+    grid = layer.quant_bias(input_grid).grid
+    ratio = grid.scale.detach().double() / scale.double()
+    return (steps_of(layer.bias, grid) * ratio).long() if bool((ratio == ratio.round()).all()) else None
+
+
+class LinearHandler(_MatrixHandler):
+    """Writes Gemm: a MatMul with quantized weights becomes MatMulNBits, which rounds its input to 8 bits unasked."""
+
+    handled_layer = QuantLinear
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, QuantLinear)
+        self._warn_of(self._store(site, site.layer, reshapes_input=len(site.input_shapes[0]) != 2))
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        rows = self.input(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
+        if isinstance(self.bias, Floats):  # added afterwards, so that the product can still be an integer kernel
+            y: Tensor = gemm(rows, self.weight(), transB=1) + self.bias()
+        else:
+            y = gemm(rows, self.weight(), None if self.bias is None else self.bias(), transB=1)
+        return y if x.dim() == 2 else y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+class _ConvHandler(_MatrixHandler):
+    _geometry: type[Kernel1dApplHandler] | type[Kernel2dApplHandler]
+
+    def prepare_for_export(self, site: Site) -> None:
+        layer, geometry = site.layer, self._geometry
+        assert isinstance(layer, QuantConv1d | QuantConv2d)
+        self.mode, self.pads = layer.padding_mode, geometry.padding(layer)
+        self.attributes: dict[str, Any] = {
+            "kernel_shape": geometry.kernel_shape(layer),
+            "strides": geometry.stride(layer),
+            "dilations": geometry.dilation(layer),
+            "pads": self.pads if self.mode == "zeros" else [0] * len(self.pads),
+            "group": layer.groups,
+        }
+        self.has_batch = len(site.input_shapes[0]) == layer.weight.dim()
+        reasons = self._store(site, layer, reshapes_input=self.mode != "zeros" or not self.has_batch)
+        self._warn_of([*reasons, output_reason(site)])
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        x = x if self.has_batch else x.unsqueeze(0)
+        if self.mode != "zeros":
+            x = F.pad(x, torch_pads(self.pads), self.mode)
+        y = conv(self.input(x), self.weight(), None if self.bias is None else self.bias(), **self.attributes)
+        return y if self.has_batch else y.squeeze(0)
+
+
+class Conv1dHandler(_ConvHandler):
+    handled_layer = QuantConv1d
+    _geometry = Kernel1dApplHandler
+
+
+class Conv2dHandler(_ConvHandler):
+    handled_layer = QuantConv2d
+    _geometry = Kernel2dApplHandler

@@ -1,0 +1,95 @@
+"""Pools. `ceil_mode` is written as padding at the end, since ONNX and torch disagree on the last window."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core.backend import Site
+from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantMaxPool1d, QuantMaxPool2d
+from core_plugin_standard.placeholders import conv, max_pool, torch_pads
+
+Geometry = type[Kernel1dApplHandler] | type[Kernel2dApplHandler]
+
+
+def _window(site: Site, geometry: Geometry) -> dict[str, Any]:
+    """The attributes of a pool with the site's output shape."""
+    layer = site.layer
+    assert layer is not None
+    assert site.output_shape is not None
+    kernel, strides, dilations = geometry.kernel_shape(layer), geometry.stride(layer), geometry.dilation(layer)
+    dims, pads = len(kernel), geometry.padding(layer)
+    for dim in range(dims):
+        reach = (site.output_shape[dim - dims] - 1) * strides[dim] + (kernel[dim] - 1) * dilations[dim] + 1
+        pads[dims + dim] = max(pads[dims + dim], reach - site.input_shapes[0][dim - dims] - pads[dim])
+    return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+
+
+class _MaxPoolHandler(ONNXBaseHandler):
+    _geometry: Geometry
+
+    def prepare_for_export(self, site: Site) -> None:
+        self.window = _window(site, self._geometry)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        window = self.window
+        kernel, pads = window["kernel_shape"], window["pads"]
+        if x.dim() == len(kernel) + 1:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if any(pad >= size for pad, size in zip(pads, kernel * 2, strict=True)):  # ONNX Runtime refuses such pads
+            x, window = F.pad(x, torch_pads(pads), value=-torch.inf), {**window, "pads": [0] * len(pads)}
+        return max_pool(x, **window)
+
+
+class MaxPool1dHandler(_MaxPoolHandler):
+    handled_layer = QuantMaxPool1d
+    _geometry = Kernel1dApplHandler
+
+
+class MaxPool2dHandler(_MaxPoolHandler):
+    handled_layer = QuantMaxPool2d
+    _geometry = Kernel2dApplHandler
+
+
+class AvgPool2dHandler(ONNXBaseHandler):
+    """AveragePool where that is torch's arithmetic; else the windows' sums, divided as torch divides them.
+
+    It serves torch's own layer too, which the exporter writes wrongly in those cases.
+    """
+
+    handled_layer = (QuantAvgPool2d, nn.AvgPool2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        layer = site.layer
+        assert isinstance(layer, nn.AvgPool2d)
+        self.window = window = _window(site, Kernel2dApplHandler)
+        self.options = (window["kernel_shape"], window["strides"], window["pads"][:2], False, layer.count_include_pad)
+        self.is_plain = window["pads"][:2] == window["pads"][2:] and not layer.divisor_override
+        if not self.is_plain:
+            channels, *size = site.input_shapes[0][-3:]
+            ones = torch.ones(1, 1, *size, dtype=torch.float64)
+            counts = F.avg_pool2d(ones, *self.options[:3], layer.ceil_mode, divisor_override=1)
+            self.divisors = nn.Buffer((counts / nn.AvgPool2d.forward(layer, ones)).round().float())
+            self.ones = nn.Buffer(torch.ones(channels, 1, *window["kernel_shape"]))
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        if x.dim() == 3:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if self.is_plain:
+            return F.avg_pool2d(x, *self.options)
+        return conv(x, self.ones, group=len(self.ones), **self.window) / self.divisors
+
+
+class AdaptiveAvgPool2dHandler(ONNXBaseHandler):
+    handled_layer = QuantAdaptiveAvgPool2d
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert site.output_shape is not None
+        self.size = (site.output_shape[-2], site.output_shape[-1])
+        pairs = list(zip(site.input_shapes[0][-2:], self.size, strict=True))
+        self.kernel = None if any(size % out for size, out in pairs) else [size // out for size, out in pairs]
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(x, self.size) if self.kernel is None else F.avg_pool2d(x, self.kernel)

@@ -1,0 +1,49 @@
+"""The manager of the `standard` target."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnxruntime
+from torch import Tensor
+
+from core import ConfigError
+from core.backend.onnx import ONNXBaseManager
+from core_plugin_standard.handlers import HANDLERS
+from core_plugin_standard.placeholders import PLACEHOLDERS
+from core_plugin_standard.transforms import FenceInexactFusions, QuantizeEarly, ToQOperator
+
+_CACHED_SESSIONS = 2  # the file, and its copy that verification reads values from
+
+
+class StdONNXManager(ONNXBaseManager):
+    """Standard ONNX that a default ONNX Runtime session computes right, with integer kernels where it has them.
+
+    Args:
+        form: "qdq" writes QuantizeLinear and DequantizeLinear around float operators. "qoperator" writes QLinearConv,
+            QLinearMatMul and MatMulInteger.
+    """
+
+    name = "standard"
+    executor = f"ONNX Runtime {onnxruntime.__version__}"
+    handlers = HANDLERS
+    placeholders = PLACEHOLDERS
+    onnx_passes: Sequence[Any] = (QuantizeEarly(), FenceInexactFusions(), "eliminate_unused_initializer")
+    dynamic_batch = True
+
+    def __init__(self, *, form: str = "qdq", **options: Any) -> None:
+        super().__init__(**options)
+        if form not in ("qdq", "qoperator"):
+            raise ConfigError(f"`form` cannot be {form!r}.", "Pass 'qdq' or 'qoperator'.", f"target '{self.name}'")
+        if form == "qoperator":
+            self.onnx_passes = (*self.onnx_passes, ToQOperator(), "eliminate_unused_initializer")
+        self._sessions: dict[bytes, onnxruntime.InferenceSession] = {}
+
+    def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
+        """Runs the file as a user would: in a session with no options."""
+        content = self.serialize(model)
+        session = self._sessions.pop(content, None)
+        session = session or onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        self._sessions = dict([*self._sessions.items(), (content, session)][-_CACHED_SESSIONS:])
+        feeds = {spec.name: x.numpy(force=True) for spec, x in zip(session.get_inputs(), inputs, strict=True)}
+        return list(session.run(None, feeds))

@@ -1,0 +1,65 @@
+"""Keeps ONNX Runtime from fusing what it would compute differently."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from core_plugin_standard.transforms.patterns import (
+    CLAMPS,
+    DQ,
+    SELECTIONS,
+    Q,
+    add_node,
+    code_type,
+    constant,
+    has_integer_operands,
+    source,
+)
+
+# ONNX Runtime moves quantizers across these, or removes them, before it looks for patterns.
+_SEEN_THROUGH = CLAMPS | SELECTIONS | {"Slice", "Identity", "Dropout", "Cast", "Expand"}
+# Their integer kernels round after adding the output's zero point, which moves ties if it is odd.
+_EXACT_WITH_EVEN_ZERO_POINT = {"Add", "Mul", "Concat", "Sigmoid", "AveragePool"}
+
+
+class FenceInexactFusions(ir.passes.InPlacePass):
+    """Puts a fence, a Sum of one input, into each `DequantizeLinear, operator, QuantizeLinear` not known to be exact.
+
+    A default session rewrites such patterns without asking. It quantizes float weights and biases, merges two
+    quantizers in a row into one with a new scale, and approximates Softmax. The fence changes no value, and unlike
+    Identity it is not optimized away.
+    """
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        places = [(node, 0) for node in model.graph if node.op_type == Q and _fuses_inexactly(node)]
+        places += [(node, 1) for node in model.graph if _becomes_matmul_nbits(node)]
+        for node, index in places:
+            node.replace_input_with(index, add_node(node, "Sum", [node.inputs[index]]))
+        return ir.passes.PassResult(model, modified=bool(places))
+
+
+def _origin(node: ir.Node, index: int = 0) -> ir.Node | None:
+    above = source(node, index)
+    return _origin(above) if above is not None and above.op_type in _SEEN_THROUGH else above
+
+
+def _fuses_inexactly(quantize: ir.Node) -> bool:
+    node = _origin(quantize)
+    if node is None or has_integer_operands(node):
+        return False
+    if node.op_type == DQ:
+        return not all(np.array_equal(constant(node, index), constant(quantize, index)) for index in (1, 2))  # type: ignore[arg-type]
+    if not any(code_type(_origin(node, index)) for index in range(len(node.inputs))):
+        return False
+    zero_point = constant(quantize, 2)
+    if node.op_type not in _EXACT_WITH_EVEN_ZERO_POINT or zero_point is None or (zero_point % 2).any():
+        return True
+    # The kernel multiplies by the reciprocal of the window's area, which is exact only for a power of two.
+    return math.prod(node.attributes.get_ints("kernel_shape", ())).bit_count() != 1
+
+
+def _becomes_matmul_nbits(node: ir.Node) -> bool:
+    """A float input times quantized weights. That kernel rounds the input to 8 bits."""
+    is_product = node.op_type == "MatMul" or (node.op_type == "Gemm" and not has_integer_operands(node))
+    return is_product and not node.attributes.get_int("transB", 0) and code_type(_origin(node, 1)) is not None

@@ -1,0 +1,54 @@
+"""Small models that many tests share."""
+
+import torch
+from torch import nn
+
+import core
+from core.nn import QuantConv2d, QuantIdentity, QuantLinear, QuantReLU
+from core.quant import Fixed, Int, IntBias
+
+
+def po2(bits=8, **options):
+    return Int(bits, power_of_two=True, **options)
+
+
+def fixed(scale, bits=8, **options):
+    return Int(bits, scale=Fixed(scale), **options)
+
+
+def on_grid(values, scale, bits=8, **options):
+    return QuantIdentity(fixed(scale, bits, **options), return_quant_tensor=True)(torch.as_tensor(values))
+
+
+def images(count=8):
+    return torch.randn(count, 2, 6, 6)
+
+
+def cnn(bits=4, power_of_two=True):
+    """For `images`. Every layer can be an integer kernel."""
+    low = Int(bits, power_of_two=power_of_two)
+    model = nn.Sequential()
+    model.inp = QuantIdentity(Int(8, power_of_two=power_of_two), return_quant_tensor=True)
+    model.conv = QuantConv2d(2, 4, 3, weight_quant=low, bias_quant=IntBias())
+    model.act = QuantReLU(low, return_quant_tensor=True)
+    model.flat = nn.Flatten()
+    model.head = QuantLinear(64, 5, weight_quant=low, bias_quant=IntBias())
+    return model
+
+
+def calibrated(model, *inputs):
+    core.calibrate(model, [inputs], progress=False)
+    return model.eval()
+
+
+class Lambda(nn.Module):
+    """`function(self, x)`, with the given submodules."""
+
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        for name, module in modules.items():
+            setattr(self, name, module)
+
+    def forward(self, x):
+        return self.function(self, x)
