@@ -15,7 +15,7 @@ _Class = TypeVar("_Class", bound=type)
 
 def suggestion(given: str, known: Collection[str]) -> str:
     """A remedy for a name that is not among `known`."""
-    close = difflib.get_close_matches(given, known, n=1)
+    close = difflib.get_close_matches(given, known, n=1) or [name for name in known if given in name]
     guess = f"Did you mean `{close[0]}`? " if close else ""
     return f"{guess}Choose from: {', '.join(known)}." if known else "Leave it out."
 

@@ -90,6 +90,8 @@ class BaseManager(ABC):
         for transform, origin in [(own, cls.__name__) for own in cls.model_transforms] + added:
             try:
                 result = transform(model)
+                if result is not None and not isinstance(result, type(model)):
+                    raise TypeError(f"it returned a {type(result).__name__} for a {type(model).__name__}")
             except CoreError:
                 raise
             except Exception as error:
@@ -110,8 +112,8 @@ class BaseManager(ABC):
             try:
                 prepared, lowered, report = manager._lower(copy, found, provisional=True)
                 problems += report.problems
-                if lowered is not None:  # only a rehearsal shows whether every ordinary operator can be written and run
-                    manager._build(prepared, lowered, report)._run(lowered.example)
+                if lowered is not None:  # only a rehearsal shows whether the ordinary operators come out right
+                    manager._build(prepared, lowered, report, verify=True)
             except PluginError:
                 raise
             except CoreError as error:
@@ -128,12 +130,7 @@ class BaseManager(ABC):
             require_writable(path)
         with isolated():
             prepared, lowered, report = manager._lower_or_raise(model, example)
-            artifact = manager._build(prepared, lowered, report)
-            if verify:
-                description = f"{prepared.example.origin}, and seeded random inputs that span its range"
-                artifact.verification = artifact._verify(
-                    prepared, sample_batches(prepared, lowered.batched), description
-                )
+            artifact = manager._build(prepared, lowered, report, verify)
         if path is not None:
             artifact.save(path)
         return artifact
@@ -186,9 +183,13 @@ class BaseManager(ABC):
             found.append(Problem(name, message, remedy, "warning"))
         return found
 
-    def _build(self, prepared: Prepared, lowered: LoweredModel, report: Report) -> Artifact:
+    def _build(self, prepared: Prepared, lowered: LoweredModel, report: Report, verify: bool) -> Artifact:
         model = self.finish(self.apply_model_transforms(self.write(lowered)))
-        return Artifact(self, model, prepared, lowered, report)
+        artifact = Artifact(self, model, prepared, lowered, report)
+        if verify:
+            description = f"{prepared.example.origin}, and seeded random inputs that span its range"
+            artifact.verification = artifact._verify(prepared, sample_batches(prepared, lowered.batched), description)
+        return artifact
 
 
 def _warn(message: str) -> None:

@@ -28,10 +28,12 @@ class Placeholder:
         functools.update_wrapper(self, body)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        result = self.body(*args, **kwargs)
         if not torch.onnx.is_in_onnx_export():
-            return result
-        # The body ran for its shape and type. Nothing reads its result, so it stays out of the file.
+            return self.body(*args, **kwargs)
+        from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+        with disable_proxy_modes_tracing():  # the body gives the shape and the type, and stays out of the graph
+            result = self.body(*args, **kwargs)
         inputs, attributes = self._split(args, kwargs)
         return torch.onnx.ops.symbolic(
             f"{self.domain}::{self.op_type}",

@@ -14,8 +14,8 @@ from core.graph.execution import output_nodes
 from core.graph.inputs import Inputs
 
 _REMEDY = (
-    "Do not deploy this file. If the model has changed since the export, export it again. Otherwise report this to the "
-    "makers of the target; `verify=False` writes the file for them to look at."
+    "If the model has changed since the export, export it again. If this is an ordinary torch operator, write it "
+    "another way. Otherwise report it to the makers of the target; `verify=False` gives them the file to look at."
 )
 
 

@@ -1,20 +1,23 @@
 """Finds an example for a model that was given none."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from core.errors import ConfigError
 from core.graph.inputs import Inputs, example_call, unwrap
 from core.graph.replay import uniform_like, value_range
 from core.nn import QuantLayer
+from core.tensor.quant_tensor import leaves
 
 _HINT = "_core_input_hint"
+
+Trial = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 @attrs.frozen
@@ -31,7 +34,7 @@ def remember_inputs(model: nn.Module, inputs: Inputs) -> None:
         vars(unwrap(model))[_HINT] = inputs.as_call(described)
 
 
-def find_example(model: nn.Module, trial: Callable[[], contextlib.AbstractContextManager[Any]]) -> Example:
+def find_example(model: nn.Module, trial: Trial) -> Example:
     """The first source that fits. `model` is a copy, and `trial` lets it run even if it is not calibrated."""
     shapes = {layer: layer._input_shape for layer in model.modules() if isinstance(layer, QuantLayer)}
     hint, declared = vars(model).get(_HINT), getattr(model, "example_input_array", None)
@@ -42,13 +45,10 @@ def find_example(model: nn.Module, trial: Callable[[], contextlib.AbstractContex
     for shape in dict.fromkeys(shape for shape in shapes.values() if shape is not None):
         example = _invent({_HINT: (tuple(max(size, 1) for size in shape), torch.float32, -1.0, 1.0)})
         if tried := _try(model, example_call(example), trial):
-            inputs, calls = tried
-            if calls and shapes[calls[0][0]] == shape:
-                first, is_direct = calls[0]
-                is_sure = is_direct and sum(layer is first for layer, _ in calls) == 1
-                guess = (
-                    f"its first quantized layer last received the shape {tuple(shape)}, and the file takes that shape"
-                )
+            inputs, watch = tried
+            if watch.layers and shapes[watch.layers[0]] == shape:
+                is_sure = not watch.preceded and watch.layers.count(watch.layers[0]) == 1
+                guess = f"the file takes the shape {tuple(shape)}, which the first quantized layer last received"
                 return Example(inputs, "an input shaped like the last one", None if is_sure else guess)
     raise ConfigError(
         "the shape of its input is not known.",
@@ -57,32 +57,37 @@ def find_example(model: nn.Module, trial: Callable[[], contextlib.AbstractContex
     )
 
 
-def _try(
-    model: nn.Module, call: Any, trial: Callable[[], contextlib.AbstractContextManager[Any]]
-) -> tuple[Inputs, list[tuple[QuantLayer, bool]]] | None:
-    """If the model runs on `call`: the quantized layers that ran, and whether each got the model's input as it was."""
+def _try(model: nn.Module, call: Any, trial: Trial) -> "tuple[Inputs, _Watch] | None":
+    """What happens if the model runs on `call`; None if it does not."""
+    watch = _Watch()
     try:
         inputs = Inputs.bind(model, *call).to("cpu")
         given = inputs.cloned()
-        with _watching(model, given.tensors[0]) as calls, trial():
+        with contextlib.ExitStack() as hooks, trial(), watch:
+            for layer in model.modules():
+                if isinstance(layer, QuantLayer):
+                    hooks.enter_context(layer.register_forward_pre_hook(watch.note))
             given.call(model)
     except Exception:
         return None
-    return inputs, calls
+    return inputs, watch
 
 
-@contextlib.contextmanager
-def _watching(model: nn.Module, given: Tensor) -> Iterator[list[tuple[QuantLayer, bool]]]:
-    calls: list[tuple[QuantLayer, bool]] = []
+class _Watch(TorchFunctionMode):
+    """Notes the quantized layers that run, and whether any other operation comes before the first."""
 
-    def note(layer: QuantLayer, _: nn.Module, args: tuple[Any, ...]) -> None:
-        calls.append((layer, bool(args) and args[0] is given))
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers: list[Any] = []
+        self.preceded = False
 
-    with contextlib.ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, QuantLayer):
-                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(note, layer)))
-        yield calls
+    def note(self, layer: nn.Module, args: Any) -> None:
+        self.layers.append(layer)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.preceded |= not self.layers and any(isinstance(leaf, Tensor) for leaf in leaves(result))
+        return result
 
 
 def _invent(hint: Any) -> Any:

@@ -48,12 +48,13 @@ def _recorded(function: Callable[..., Any], reflected: bool = False) -> Callable
             return NotImplemented
         operands = (*others, self) if reflected else (self, *others)
         result = function(*map(unwrap, operands))
-        arguments = tuple(x.node if isinstance(x, NumberWrapper) else x for x in operands)
+        arguments: tuple[Any, ...] = tuple(x.node if isinstance(x, NumberWrapper) else x for x in operands)
         graph = self.node.graph
         if isinstance(result, bool):
-            graph.call_function(guard, (function, *arguments, result)).meta["line"] = self.locate()
+            arguments = (function, *arguments, result)
+            graph.call_function(guard, arguments).meta["line"] = self.locate()
             return result
-        return wrap(result, graph.call_function(function, arguments), self.locate)  # type: ignore[arg-type]
+        return wrap(result, graph.call_function(function, arguments), self.locate)
 
     return method
 

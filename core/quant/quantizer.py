@@ -53,8 +53,8 @@ class Quantizer(nn.Module, ABC):
         """
         return contextlib.nullcontext()
 
-    @final
-    def forward(  # type: ignore[misc]
+    @final  # type: ignore[misc]
+    def forward(
         self, x: Tensor | QuantTensor, input_grid: Grid | None = None, *, min_scale: Tensor | None = None
     ) -> QuantTensor:
         """Moves `x` onto its grid. A layer passes `min_scale` to keep an integer bias in range."""

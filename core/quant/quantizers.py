@@ -25,7 +25,7 @@ _ZERO_WEIGHT_RANGE = 2.0**-10
 _MIN_SCALE = 2.0**-60
 _MOMENTUM = 0.1
 # A learned scale is `scale * 2 ** (_OCTAVES_PER_UNIT * growth)`. Part of the checkpoint format.
-_OCTAVES_PER_UNIT = 4.0
+_OCTAVES_PER_UNIT = 2.0
 _MAX_OCTAVES = 30.0
 
 

@@ -1,12 +1,15 @@
 """Has torch's exporter write a lowered model, with a name on each site's result."""
 
 import contextlib
+import itertools
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
@@ -21,6 +24,14 @@ BATCH = "batch"
 def value_name(key: str) -> str:
     """The name, in the file, of a site's result."""
     return f"{key}/output"
+
+
+def site_named_in(message: str, model: onnx.ModelProto) -> str:
+    """The key of the site that wrote the first node which `message` names, or an empty string."""
+    words = set(re.findall(r"[\w.]+", message))
+    from_there = itertools.dropwhile(lambda node: node.name not in words, model.graph.node)
+    suffix = value_name("")
+    return next((out.removesuffix(suffix) for node in from_there for out in node.output if out.endswith(suffix)), "")
 
 
 def export_graph(lowered: LoweredModel, options: dict[str, Any]) -> ir.Model:

@@ -17,7 +17,7 @@ from core.backend.lowered import LoweredModel, first_line
 from core.backend.manager import BaseManager
 from core.backend.onnx.cleanup import strip
 from core.backend.onnx.execution import exposing, run_nodes
-from core.backend.onnx.exporter import export_graph, value_name
+from core.backend.onnx.exporter import export_graph, site_named_in, value_name
 from core.backend.placeholders import Placeholder
 from core.errors import ConfigError, PluginError, UnsupportedError
 
@@ -120,7 +120,9 @@ class ONNXBaseManager(BaseManager):
                 onnx.checker.check_model(model, full_check=True)
             except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
                 remedy = "Replace the operator that the message names, or report this to the makers of the target."
-                raise UnsupportedError(f"the ONNX checker rejects the file: {first_line(error)}", remedy) from error
+                raise UnsupportedError(
+                    f"the ONNX checker rejects the file: {first_line(error)}", remedy, site_named_in(str(error), model)
+                ) from error
         return model
 
     def serialize(self, model: onnx.ModelProto) -> bytes:

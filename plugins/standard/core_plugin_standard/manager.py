@@ -1,6 +1,6 @@
 """The manager of the `standard` target."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -35,8 +35,9 @@ class StdONNXManager(ONNXBaseManager):
         super().__init__(**options)
         if form not in ("qdq", "qoperator"):
             raise ConfigError(f"`form` cannot be {form!r}.", "Pass 'qdq' or 'qoperator'.", f"target '{self.name}'")
-        if form == "qoperator":
-            self.onnx_passes = (*self.onnx_passes, ToQOperator(), "eliminate_unused_initializer")
+        self._to_qoperator = ToQOperator() if form == "qoperator" else None
+        if self._to_qoperator is not None:
+            self.onnx_passes = (*self.onnx_passes, self._to_qoperator, "eliminate_unused_initializer")
         self._sessions: dict[bytes, onnxruntime.InferenceSession] = {}
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
@@ -47,3 +48,7 @@ class StdONNXManager(ONNXBaseManager):
         self._sessions = dict([*self._sessions.items(), (content, session)][-_CACHED_SESSIONS:])
         feeds = {spec.name: x.numpy(force=True) for spec, x in zip(session.get_inputs(), inputs, strict=True)}
         return list(session.run(None, feeds))
+
+    def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
+        readable = model if self._to_qoperator is None else self._to_qoperator.with_readouts(model)
+        return super().inspect(readable, inputs, keys)

@@ -1,4 +1,7 @@
-"""Pools. `ceil_mode` is written as padding at the end, since ONNX and torch disagree on the last window."""
+"""Pools, torch's own layers included: its exporter drops `divisor_override`, and miscounts the windows of `ceil_mode`.
+
+`ceil_mode` is written as padding at the end.
+"""
 
 from typing import Any
 
@@ -31,9 +34,12 @@ class _MaxPoolHandler(ONNXBaseHandler):
     _geometry: Geometry
 
     def prepare_for_export(self, site: Site) -> None:
-        self.window = _window(site, self._geometry)
+        self.with_indices = site.layer if site.output_shape is None else None
+        self.window = _window(site, self._geometry) if self.with_indices is None else {}
 
-    def symbolic_execution(self, x: Tensor) -> Tensor:
+    def symbolic_execution(self, x: Tensor) -> Any:
+        if self.with_indices is not None:
+            return self.with_indices(x)
         window = self.window
         kernel, pads = window["kernel_shape"], window["pads"]
         if x.dim() == len(kernel) + 1:
@@ -44,20 +50,17 @@ class _MaxPoolHandler(ONNXBaseHandler):
 
 
 class MaxPool1dHandler(_MaxPoolHandler):
-    handled_layer = QuantMaxPool1d
+    handled_layer = (QuantMaxPool1d, nn.MaxPool1d)
     _geometry = Kernel1dApplHandler
 
 
 class MaxPool2dHandler(_MaxPoolHandler):
-    handled_layer = QuantMaxPool2d
+    handled_layer = (QuantMaxPool2d, nn.MaxPool2d)
     _geometry = Kernel2dApplHandler
 
 
 class AvgPool2dHandler(ONNXBaseHandler):
-    """AveragePool where that is torch's arithmetic; else the windows' sums, divided as torch divides them.
-
-    It serves torch's own layer too, which the exporter writes wrongly in those cases.
-    """
+    """AveragePool where that is torch's arithmetic; else the windows' sums, divided as torch divides them."""
 
     handled_layer = (QuantAvgPool2d, nn.AvgPool2d)
 

@@ -33,7 +33,8 @@ class FenceInexactFusions(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         places = [(node, 0) for node in model.graph if node.op_type == Q and _fuses_inexactly(node)]
-        places += [(node, 1) for node in model.graph if _becomes_matmul_nbits(node)]
+        places += [(node, 1) for node in model.graph if _misreads_weights(node)]
+        places += [(node, 0) for node in model.graph if _keeps_gemm_float(node)]
         for node, index in places:
             node.replace_input_with(index, add_node(node, "Sum", [node.inputs[index]]))
         return ir.passes.PassResult(model, modified=bool(places))
@@ -59,7 +60,17 @@ def _fuses_inexactly(quantize: ir.Node) -> bool:
     return math.prod(node.attributes.get_ints("kernel_shape", ())).bit_count() != 1
 
 
-def _becomes_matmul_nbits(node: ir.Node) -> bool:
-    """A float input times quantized weights. That kernel rounds the input to 8 bits."""
-    is_product = node.op_type == "MatMul" or (node.op_type == "Gemm" and not has_integer_operands(node))
-    return is_product and not node.attributes.get_int("transB", 0) and code_type(_origin(node, 1)) is not None
+def _misreads_weights(node: ir.Node) -> bool:
+    """Quantized weights in a product that must stay float.
+
+    Untransposed ones give MatMulNBits, which rounds the input to 8 bits. Wide ones give a QGemm that cannot load.
+    """
+    if node.op_type not in ("MatMul", "Gemm") or has_integer_operands(node) or not code_type(_origin(node, 1)):
+        return False
+    return not node.attributes.get_int("transB", 0) or code_type(_origin(node)) is not None
+
+
+def _keeps_gemm_float(node: ir.Node) -> bool:
+    """A clamp with no QuantizeLinear behind it, after a Gemm that could be an integer kernel without it."""
+    gemm = source(node)
+    return node.op_type in CLAMPS and gemm is not None and gemm.op_type == "Gemm" and has_integer_operands(gemm)

@@ -60,7 +60,7 @@ def add_constant(beside: ir.Node, name: str, array: Any) -> ir.Value:
     while name in graph.initializers:
         name += "_"
     tensor = ir.tensor(np.array(array, order="C"), name=name)
-    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(array)), const_value=tensor)
     graph.register_initializer(value)
     return value
 

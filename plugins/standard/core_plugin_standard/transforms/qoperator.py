@@ -1,6 +1,7 @@
 """Rewrites QDQ patterns as ONNX's own integer operators."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from core_plugin_standard.transforms.patterns import (
@@ -8,6 +9,7 @@ from core_plugin_standard.transforms.patterns import (
     Q,
     add_constant,
     add_node,
+    code_type,
     constant,
     has_integer_operands,
     has_one_zero_point,
@@ -27,9 +29,31 @@ class ToQOperator(ir.passes.InPlacePass):
     | any other Gemm | MatMulInteger, Add, DequantizeLinear |
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._readouts: list[onnx.NodeProto] = []
+        self._constants: dict[str, onnx.TensorProto] = {}
+
     def call(self, model: ir.Model) -> ir.passes.PassResult:
+        for node in model.graph:
+            if code_type(node) == "uint8" and constant(node, 0) is None:
+                self._readouts.append(ir.serde.serialize_node(node))
+                for index, name in enumerate(self._readouts[-1].input[1:], 1):
+                    self._constants[name] = onnx.numpy_helper.from_array(np.asarray(constant(node, index)), name)
         replaced = [_replace(node) for node in list(model.graph) if has_integer_operands(node)]
         return ir.passes.PassResult(model, modified=any(replaced))
+
+    def with_readouts(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """A copy with the DequantizeLinear nodes that this pass made unused, through which verification reads codes."""
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        graph = copy.graph
+        values = {name for node in graph.node for name in node.output} | {each.name for each in graph.initializer}
+        lost = [node for node in self._readouts if node.input[0] in values and node.output[0] not in values]
+        graph.node.extend(lost)
+        needed = dict.fromkeys(name for node in lost for name in node.input[1:] if name not in values)
+        graph.initializer.extend(self._constants[name] for name in needed)
+        return copy
 
 
 def _replace(node: ir.Node) -> bool:
