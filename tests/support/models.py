@@ -36,6 +36,22 @@ def cnn(bits=4, power_of_two=True):
     return model
 
 
+def saturating_network(largest, signed):
+    """A network and inputs whose codes reach the ends of their ranges together."""
+    weights = {"weight_quant": fixed(1.0), "bias_quant": IntBias()}
+    model = nn.Sequential(
+        QuantConv2d(8, 4, 1, input_quant=fixed(1.0, signed=signed), **weights),
+        QuantIdentity(fixed(1024.0, signed=signed), return_quant_tensor=True),
+        nn.Flatten(),
+        QuantLinear(16, 4, weight_quant=fixed(1.0), bias=False),
+    )
+    for layer in (model[0], model[3]):
+        layer.weight.data = torch.randint(-largest, largest + 1, layer.weight.shape).float()
+        layer.weight.data[0], layer.weight.data[1] = largest, -largest
+    x = torch.cat([torch.full((1, 8, 2, 2), 255.0), torch.randint(-128, 256, (99, 8, 2, 2)).float()])
+    return model, x
+
+
 def calibrated(model, *inputs):
     core.calibrate(model, [inputs], progress=False)
     return model.eval()

@@ -1,0 +1,110 @@
+"""Verification can fail: faulty plugins are caught, and the layer is named."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from models import calibrated, cnn, fixed, images
+from torch import nn
+
+import core
+from core.nn import QuantIdentity, QuantLinear, QuantReLU
+
+FAULTY = """
+import torch
+from core.backend import hookimpl
+from core_plugin_standard import StdONNXManager
+from core_plugin_standard.handlers import ActivationHandler
+
+class Faulty(ActivationHandler):
+    def symbolic_execution(self, x):
+        if self.site.name != "{layer}":
+            return super().symbolic_execution(x)
+        grid = self.site.output_grid
+        scale = grid.scale * {factor}
+        return torch.{rounding}.clamp(grid.min_code, grid.max_code) * scale
+
+class FaultyManager(StdONNXManager):
+    name = "faulty"
+    handlers = (*StdONNXManager.handlers, Faulty)
+
+@hookimpl
+def core_managers():
+    return [FaultyManager]
+"""
+
+
+@pytest.mark.parametrize(
+    ("layer", "rounding", "factor", "power_of_two"),
+    [
+        ("inp", "floor(x / scale + 0.5)", 1, True),  # differs on exact ties alone
+        ("act", "floor(x / scale + 0.5)", 1, True),
+        ("act", "floor(x / scale)", 1, False),
+        ("act", "floor(x / scale + 0.49)", 1, False),
+        ("act", "round(x / scale)", 2, True),
+        ("inp", "round(x / scale)", 1.0001, False),
+    ],
+)
+def test_a_wrong_rounding_or_scale_is_caught(install, tmp_path, layer, rounding, factor, power_of_two):
+    install("acme-faulty", FAULTY.format(layer=layer, rounding=rounding, factor=factor))
+    model = calibrated(cnn(power_of_two=power_of_two), images())
+    with pytest.raises(core.VerificationError, match=rf"^{layer}: on equal inputs") as caught:
+        core.export(model, "faulty", images(1), tmp_path / "net.onnx")
+    assert caught.value.layer == layer
+    assert not (tmp_path / "net.onnx").exists()
+
+
+def test_the_same_plugin_passes_without_its_fault_and_fails_check_with_it(install):
+    install("acme-right", FAULTY.format(layer="act", rounding="round(x / scale)", factor=1).replace("faulty", "right"))
+    install("acme-faulty", FAULTY.format(layer="act", rounding="ceil(x / scale)", factor=1))
+    assert core.check(cnn(), "right", images()).ok
+    assert [problem.layer for problem in core.check(cnn(), "faulty", images()).problems] == ["act"]
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["power_of_two", "float"])
+def exported(request):
+    torch.manual_seed(0)
+    model = calibrated(cnn(8, power_of_two=request.param), images())
+    return model, core.export(model, "standard")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "change", "layer"),
+    [
+        ("conv.weight.scale", lambda scale: scale * np.float32(1.01), "conv"),
+        ("conv.bias.codes", lambda codes: codes + np.int32(1), "conv"),
+        ("conv.weight.codes", lambda codes: codes ^ (np.arange(codes.size) == 5).reshape(codes.shape), "conv"),
+        ("head.bias.codes", lambda codes: codes + np.int32(2), "head"),
+    ],
+)
+def test_a_tampered_file_is_caught_at_the_layer_and_not_at_the_quantizer_fused_with_it(exported, tensor, change, layer):
+    model, artifact = exported
+    (initializer,) = [each for each in artifact.model.graph.initializer if each.name == tensor]
+    original = onnx.numpy_helper.to_array(initializer).copy()
+    initializer.CopyFrom(onnx.numpy_helper.from_array(np.asarray(change(original)), tensor))
+    try:
+        with pytest.raises(core.VerificationError, match=rf"^{layer}: "):
+            core.verify(model, artifact, [images(64)])
+    finally:
+        initializer.CopyFrom(onnx.numpy_helper.from_array(original, tensor))
+
+
+def test_codes_that_float_noise_moves_are_reported_and_not_refused():
+    """An output scale of twice the accumulator's puts half of all values on a tie, give or take float noise."""
+    first = QuantLinear(16, 16, bias=False, input_quant=fixed(0.3, 4), weight_quant=fixed(0.07, 3))
+    model = nn.Sequential(first, QuantReLU(fixed(2 * 0.3 * 0.07)), QuantLinear(16, 4), QuantIdentity(fixed(0.01)))
+    for form in ("qdq", "qoperator"):
+        result = core.export(model, "standard", torch.randn(4, 16), form=form).verification
+        assert not result.exact
+        assert result.layers["0"].exact
+        assert result.layers["1"].differing > 10
+        assert result.layers["1"].max_difference == pytest.approx(2 * 0.3 * 0.07, rel=1e-4)
+        assert "float noise" in str(result)
+
+
+def test_noise_that_a_batch_norm_magnifies_is_still_noise():
+    layer, norm = QuantLinear(64, 8, input_quant=fixed(0.03)), nn.BatchNorm1d(8, eps=1e-12)
+    layer.bias.data += 300
+    norm.running_mean.copy_(layer.bias.detach())
+    norm.running_var.fill_(1e-2)
+    assert not core.export(nn.Sequential(layer, norm), "standard", torch.randn(4, 64)).verification.exact

@@ -1,0 +1,54 @@
+"""The network whose files are kept for each format version. `python stored.py FOLDER` writes a new version's."""
+
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+import core
+from core import nn as qnn
+from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, MeanSigma, Percentile, Ternary
+
+
+def network():
+    """Every kind of quantizer and scale rule. Files of earlier versions must load into it, so do not change it."""
+    return nn.Sequential(
+        qnn.QuantIdentity(Int(8, symmetric=False), return_quant_tensor=True),
+        qnn.QuantConv2d(1, 3, 2, weight_quant=Int(4, per_channel=True), bias_quant=IntBias(16)),
+        qnn.QuantReLU(Int(4, power_of_two=True)),
+        qnn.QuantMaxPool2d(2, stride=1),
+        qnn.QuantAvgPool2d(2, stride=1, output_quant=Int(6, per_channel=True, scale=Percentile(99)), channels=3),
+        qnn.QuantAdaptiveAvgPool2d((2, 3), output_quant=Int(8, scale=MeanSigma())),
+        nn.Flatten(2),
+        qnn.QuantConv1d(3, 2, 2, weight_quant=Binary()),
+        qnn.QuantMaxPool1d(2),
+        qnn.QuantHardTanh(Int(8, scale=Fixed(0.01), rounding="half_up")),
+        nn.Flatten(),
+        qnn.QuantLinear(4, 4, weight_quant=Ternary()),
+        qnn.QuantTanh(),
+        qnn.QuantActivation(nn.GELU()),
+        qnn.QuantLinear(4, 3, weight_quant=Int(5, scale=Learned(AbsMax()))),
+        qnn.QuantSigmoid(None),
+    )
+
+
+def write(folder):
+    torch.manual_seed(0)
+    model, x = network(), torch.randn(4, 1, 6, 6)
+    core.calibrate(model, [x], progress=False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(5):
+        optimizer.zero_grad()
+        (model(x) - torch.eye(4, 3)).square().sum().backward()
+        optimizer.step()
+    model.zero_grad()
+    folder.mkdir(parents=True)
+    safetensors.torch.save_file({"input": x, "output": model.eval()(x).detach()}, folder / "expected.safetensors")
+    safetensors.torch.save_file(model.state_dict(), folder / "state.safetensors")
+    torch.save(model, folder / "model.pt")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
