@@ -1,6 +1,8 @@
 """The errors that core-quant raises. Each names the layer, the cause and the remedy."""
 
 import inspect
+import warnings
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -65,6 +67,14 @@ class PluginError(CoreError):
 
 class SaveError(CoreError, OSError):
     """A file cannot be written. Callers catch it as `CoreError` or as `OSError`."""
+
+
+def warn(cause: str, remedy: str = "", layer: str = "") -> None:
+    """Warns in the words of an error, at the first line outside the core."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parent):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(str(CoreError(cause, remedy, layer)), stacklevel=level)
 
 
 def _running_path(module: nn.Module) -> str:

@@ -1,6 +1,8 @@
 """Compares a file's values with the model's, site by site, on equal inputs."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,51 +12,46 @@ from torch import Tensor, fx
 from core.backend import noise
 from core.backend.preparation import Prepared
 from core.backend.site import Site, unrounded
-from core.graph.execution import Values, evaluate, input_nodes
+from core.graph.execution import Values, input_nodes
+from core.kernels import ROUNDING
 from core.tensor import Grid, QuantTensor
 from core.tensor.grid import snap
 from core.tensor.quant_tensor import exact, grid_of
+
+_FEW = 5  # fewer moved codes than this say nothing about their share
 
 
 @attrs.frozen
 class Difference:
     """How one node's value in the file differs from the model's."""
 
-    name: str
-    count: int
-    largest: float
-    fault: str | None  # None where float noise explains it all
+    node: fx.Node
+    count: int = 0
+    largest: float = 0.0
+    moved_share: float = 0.0  # of the codes, on a grid coarse enough for one step to matter
+    fault: str | None = None  # None where float noise explains it all
 
 
 def compare(prepared: Prepared, inputs: Sequence[Tensor], observed: Mapping[fx.Node, Tensor]) -> list[Difference]:
     """Runs the model's graph, and at each `observed` node goes on from the file's value. Stops at the first fault."""
-    generator = torch.Generator().manual_seed(3)
-    clean: Values = dict(zip(input_nodes(prepared.trace.graph), inputs, strict=True))
-    noisy = [dict(clean) for _ in range(noise.DRAWS)]
+    values: Values = dict(zip(input_nodes(prepared.trace.graph), inputs, strict=True))
+    rounding: set[fx.Node] = set()
     differences = []
     for node in prepared.trace.graph.nodes:
+        if node.op == "output":
+            break
         site = prepared.sites.get(node)
-        if site is not None:
-            before = unrounded(node, clean)
-            rounds = noise.may_round(site, before)
-            others = [
-                _disturbed(node, site, values, generator) if rounds else unrounded(node, values) for values in noisy
-            ]
-            results = [_quantized(site, value) for value in (before, *others)]
-        elif node.op != "output":
-            before = clean[node] if node in clean else evaluate(node, clean)
-            others, results = [before] * len(noisy), [before] * (1 + len(noisy))
+        before = values[node] if node in values else unrounded(node, values)
+        values[node] = _quantized(site, before)
+        if site is not None and noise.may_round(site, before):
+            rounding.add(node)
         if node in observed:
-            found, grid = observed[node], grid_of(results[0])
-            quantizer = site.output_grid if site is not None and site.quantizes else None
-            count, largest, fault = _judge(found, exact(before), [exact(other) for other in others], quantizer)
-            part = f"its `{site.part}`: " if site is not None and site.part else ""
-            differences.append(Difference(node.meta["name"], count, largest, fault and part + fault))
-            if fault:
+            found, grid = observed[node], grid_of(values[node])
+            slack = functools.partial(_slack, prepared, node, exact(before), values, observed, rounding)
+            differences.append(_judge(node, found, exact(before), slack, grid if site and site.quantizes else None))
+            if differences[-1].fault:
                 break
-            results = [found if grid is None else QuantTensor(found, grid)] * len(results)
-        for values, result in zip((clean, *noisy), results, strict=True):
-            values[node] = result
+            values[node] = found if grid is None else QuantTensor(found, grid)
     return differences
 
 
@@ -62,42 +59,82 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
     return (a != b) & ~(a.isnan() & b.isnan())
 
 
-def _disturbed(node: fx.Node, site: Site, values: Values, generator: torch.Generator) -> Any:
-    operands = {source: noise.disturb(values[source], generator) for source in node.all_input_nodes}
-    return noise.disturb(unrounded(node, operands), generator, site)
+def _slack(
+    prepared: Prepared,
+    last: fx.Node,
+    before: Tensor,
+    values: Values,
+    observed: Collection[fx.Node],
+    rounding: Collection[fx.Node],
+) -> Tensor:
+    """How far noise moves `before`, the unrounded value at `last`, on its way from the observed nodes ahead of it."""
+    needed = {last}
+    for node in reversed(prepared.sites):
+        if node in needed:
+            needed.update(source for source in node.all_input_nodes if source not in observed)
+    results = []
+    for draw, sign in itertools.product(range(noise.DRAWS), (1, -1)):
+        generator, noisy, result = torch.Generator().manual_seed(draw), dict(values), before
+        for node, site in prepared.sites.items():
+            if node in needed:
+                if node in rounding:
+                    operands = {
+                        source: noise.disturb(noisy[source], generator, sign) for source in node.all_input_nodes
+                    }
+                    result = noise.disturb(unrounded(node, operands), generator, sign, site)
+                else:
+                    result = unrounded(node, noisy)
+                noisy[node] = _quantized(site, result)
+        results.append(exact(result))
+    return noise.tolerance(before, results)
 
 
-def _quantized(site: Site, value: Any) -> Any:
-    if not site.quantizes or site.output_grid is None:
+def _quantized(site: Site | None, value: Any) -> Any:
+    if site is None or not site.quantizes or site.output_grid is None:
         return value
     return QuantTensor(snap(exact(value), site.output_grid), site.output_grid)
 
 
-def _judge(found: Tensor, before: Tensor, noisy: list[Tensor], grid: Grid | None) -> tuple[int, float, str | None]:
-    """`before` is the model's value before it is rounded to `grid`, and `noisy` is the same with float noise."""
+def _judge(
+    node: fx.Node, found: Tensor, before: Tensor, measure: Callable[[], Tensor], grid: Grid | None
+) -> Difference:
+    """`before` is the model's value before it is rounded to `grid`, and `measure` gives its float noise."""
     expected = before if grid is None else snap(before, grid)
     if found.shape != expected.shape or found.dtype != expected.dtype:
         shapes = [f"{tuple(x.shape)} of {x.dtype}" for x in (found, expected)]
-        return found.numel(), float("inf"), f"the file gives {shapes[0]}, where the model gives {shapes[1]}."
+        return Difference(node, fault=f"the file gives {shapes[0]}, where the model gives {shapes[1]}.")
     differs = differing(found, expected)
     if not differs.any():
-        return 0, 0.0, None
-    slack = noise.tolerance(before, noisy)
+        return Difference(node)
+    if grid is not None and (differs & before.isnan()).any():
+        return Difference(node, fault="NaN reaches it. The model hands that on, but the file has no code for it.")
+    slack = measure()
     gap = (found.double() - expected.double()).abs()
     wrong = differs & ~(gap <= slack if grid is None else _near_boundary(found, before, slack, grid))
-    largest = float(gap[differs].nan_to_num(0.0).max())
-    if not wrong.any():
-        return int(differs.sum()), largest, None
-    worst = int(torch.where(wrong, gap.nan_to_num(torch.inf), -1).argmax())
-    file_value, model_value, real = (x.flatten()[worst].item() for x in (found, expected, before))
-    fault = (
-        f"on equal inputs, {int(wrong.sum())} of {wrong.numel()} values differ by more than float noise explains. "
-        f"At worst, the file gives {file_value:.8g} and the model {model_value:.8g}"
+    if wrong.any():
+        worst = int(torch.where(wrong, gap.nan_to_num(torch.inf), -1).argmax())
+        file_value, model_value, real = (x.flatten()[worst].item() for x in (found, expected, before))
+        fault = (
+            f"on equal inputs, {int(wrong.sum())} of {wrong.numel()} values differ by more than float noise explains. "
+            f"At worst, the file gives {file_value:.8g} and the model {model_value:.8g}"
+        )
+        if grid is not None:
+            step = grid.scale.expand(before.shape).flatten()[worst].item()
+            fault += f", from {real / step:.8g} steps of {step:.8g}"
+        return Difference(node, fault=fault + ".")
+    if grid is not None and not slack.any() and (mode := _other_tie_rule(found, before, differs, grid)):
+        return Difference(node, fault=f"on equal inputs, the file rounds {mode}, and the model {grid.rounding}.")
+    moved = int((gap > grid.scale / 2).sum()) if grid is not None and grid.bits <= 8 else 0
+    return Difference(node, int(differs.sum()), float(gap[differs].max()), moved / gap.numel() * (moved >= _FEW))
+
+
+def _other_tie_rule(found: Tensor, before: Tensor, differs: Tensor, grid: Grid) -> str | None:
+    """Noise can move any one tie. It does not move exactly those that another rounding mode would."""
+    if len(found[differs].unique()) < 3:
+        return None
+    return next(
+        (mode for mode in ROUNDING if torch.equal(found, snap(before, attrs.evolve(grid, rounding=mode)))), None
     )
-    if grid is not None:
-        step = grid.scale.expand(before.shape).flatten()[worst].item()
-        fault += f", from {real / step:.8g} steps of {step:.8g}"
-    return int(differs.sum()), largest, fault + "."
 
 
 def _near_boundary(found: Tensor, before: Tensor, slack: Tensor, grid: Grid) -> Tensor:
@@ -109,4 +146,4 @@ def _near_boundary(found: Tensor, before: Tensor, slack: Tensor, grid: Grid) -> 
     allowed = ((found - low).abs() <= margin) | ((found - high).abs() <= margin)
     if grid.kind == "int":  # on a very fine grid, the noise spans several steps
         allowed |= (high - low > 1.5 * grid.scale) & (low < found) & (found < high)
-    return allowed | before.isnan()  # NaN has no code, so no code is wrong for it
+    return allowed

@@ -21,8 +21,8 @@ class Plugin:
 
     def ask(self, hook: str, **arguments: Any) -> list[Any]:
         """What one of its hooks returns."""
-        if self._relay is None:
-            return []
+        if self.failure is not None:
+            raise self.failure
         try:
             return [item for answer in getattr(self._relay, hook)(**arguments) for item in answer]
         except Exception as error:

@@ -19,11 +19,13 @@ class BaseHandler(nn.Module, ABC):
     Attributes:
         handled_layer: A layer class, a torch function, or a tuple of these.
         site: The site that this handler serves. It is set before `prepare_for_export`.
+        manager: The manager of this export, which holds its options. It is set with `site`.
         absorbed: The sites after it that this handler computes too.
     """
 
     handled_layer: ClassVar[Any] = ()
     site: Site
+    manager: Any
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,13 +1,12 @@
 """Gives each site its handler, and collects every problem on the way."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from torch import fx, nn
 
 from core.backend.handler import AsIsHandler, BaseHandler
 from core.backend.preparation import Prepared
-from core.backend.registry import Registry
 from core.backend.report import Problem
 from core.backend.site import Site
 from core.errors import CoreError, PluginError
@@ -19,23 +18,26 @@ from core.nn.weighted import WeightedLayer
 from core.quant.quantizers import BiasQuantizer
 from core.tensor import algebra
 
+if TYPE_CHECKING:
+    from core.backend.manager import BaseManager
 
-def build_handlers(
-    prepared: Prepared, registry: Registry, keeps: Callable[[Site], bool], target: str
-) -> tuple[dict[fx.Node, BaseHandler], list[Problem]]:
+
+def build_handlers(prepared: Prepared, manager: "BaseManager") -> tuple[dict[fx.Node, BaseHandler], list[Problem]]:
     handlers: dict[fx.Node, BaseHandler] = {}
     problems = list(_model_problems(prepared))
+    for failure in manager._registry.failures:
+        problems.append(Problem(failure.layer, f"this plugin is left out: {failure.cause}", failure.remedy, "warning"))
     absorbed: set[Site] = set()
     for node, site in prepared.sites.items():
         if site in absorbed:
             continue
-        choice = _choose(site, registry, keeps, target)
+        choice = _choose(site, manager)
         if isinstance(choice, Problem):
             problems.append(choice)
             continue
         try:
             handler = choice()
-            handler.site = site
+            handler.site, handler.manager = site, manager
             handler.prepare_for_export(site)
         except PluginError:
             raise
@@ -51,15 +53,15 @@ def build_handlers(
     return handlers, problems
 
 
-def _choose(site: Site, registry: Registry, keeps: Callable[[Site], bool], target: str) -> type[BaseHandler] | Problem:
-    layer = site.layer
+def _choose(site: Site, manager: "BaseManager") -> type[BaseHandler] | Problem:
+    layer, target = site.layer, manager.name
     candidates: list[Any] = [site.function] if layer is None else list(type(layer).__mro__)
     if isinstance(layer, QuantLayer):  # a handler for the float layer would drop the quantizers
         candidates = [cls for cls in candidates if issubclass(cls, QuantLayer)]
-    found = registry.handler_for(site, candidates)
+    found = manager._registry.handler_for(site, candidates)
     kind = type(layer).__name__ if layer is not None else site.name.rpartition(".")[2]
     if found is None:
-        if not isinstance(layer, QuantLayer) and keeps(site):
+        if not isinstance(layer, QuantLayer) and manager.keeps(site):
             return AsIsHandler
         what = f"{kind}, which stands for its `{site.part}`" if site.part else kind
         remedy = "Use layers that the target supports, or register a handler through the `core_handlers` hook."
@@ -82,17 +84,14 @@ def _model_problems(prepared: Prepared) -> Iterator[Problem]:
         if site.quantizes and site.output_grid is not None and not algebra.same(site.output_grid, elsewhere[node].grid):
             remedy = "Keep the scale as state that stands still in eval mode."
             yield Problem(site.name, "its grid changes with the input, but a file holds one grid.", remedy)
-        if isinstance(site.layer, QuantLayer):
-            yield from _number_problems(site, site.layer)
+        if isinstance(site.layer, WeightedLayer):
+            yield from _bias_problems(site, site.layer)
 
 
-def _number_problems(site: Site, layer: QuantLayer) -> Iterator[Problem]:
-    broken = [name for name, parameter in layer.named_parameters() if not parameter.isfinite().all()]
-    if broken:
-        remedy = "Training has diverged: go back to an earlier checkpoint."
-        yield Problem(site.name, f"`{broken[0]}` holds NaN or infinity.", remedy)
-    elif isinstance(layer, WeightedLayer) and layer.bias is not None and isinstance(layer.bias_quant, BiasQuantizer):
+def _bias_problems(site: Site, layer: WeightedLayer) -> Iterator[Problem]:
+    if layer.bias is not None and isinstance(layer.bias_quant, BiasQuantizer):
         bias = layer.quant_bias(site.input_grids[0])
         if ((bias.value - layer.bias).abs() > bias.scale + 1e-6 * layer.bias.abs()).any():
             message = f"its bias does not fit in {bias.bit_width} bits at this weight scale, and is clipped."
-            yield Problem(site.name, message, "Give IntBias more bits, or let the weight's scale follow.", "warning")
+            remedy = "Give IntBias more bits. A binary weight, or one with a `Fixed` scale, cannot widen."
+            yield Problem(site.name, message, remedy, "warning")

@@ -1,11 +1,9 @@
 """The order of work in an export, and the steps that a target fills in."""
 
 import functools
-import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -22,7 +20,8 @@ from core.backend.registry import Registry
 from core.backend.report import Problem, Report, raise_errors
 from core.backend.samples import sample_batches
 from core.backend.site import Site
-from core.errors import ConfigError, CoreError, PluginError
+from core.backend.verification import noise_warnings
+from core.errors import ConfigError, CoreError, PluginError, warn
 from core.graph.examples import Example
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
@@ -86,7 +85,7 @@ class BaseManager(ABC):
     @classmethod
     def apply_model_transforms(cls, model: Any) -> Any:
         """Runs `model_transforms`, then the plugins' transforms. One that returns None has worked in place."""
-        added = Registry(cls).added("core_transforms", "model_transforms")
+        added = Registry(cls).added["core_transforms"]
         for transform, origin in [(own, cls.__name__) for own in cls.model_transforms] + added:
             try:
                 result = transform(model)
@@ -113,7 +112,7 @@ class BaseManager(ABC):
                 prepared, lowered, report = manager._lower(copy, found, provisional=True)
                 problems += report.problems
                 if lowered is not None:  # only a rehearsal shows whether the ordinary operators come out right
-                    manager._build(prepared, lowered, report, verify=True)
+                    problems += manager._build(prepared, lowered, report, verify=True).report.problems
             except PluginError:
                 raise
             except CoreError as error:
@@ -131,6 +130,10 @@ class BaseManager(ABC):
         with isolated():
             prepared, lowered, report = manager._lower_or_raise(model, example)
             artifact = manager._build(prepared, lowered, report, verify)
+        # Warnings about speed stay in the report. These are about what the file takes and gives.
+        noisy = noise_warnings(artifact.verification) if artifact.verification else []
+        for problem in (*manager._shape_warnings(prepared), *noisy):
+            warn(problem.message, problem.remedy, problem.layer)
         if path is not None:
             artifact.save(path)
         return artifact
@@ -154,7 +157,7 @@ class BaseManager(ABC):
         self, copy: nn.Module, example: Example, provisional: bool
     ) -> tuple[Prepared, LoweredModel | None, Report]:
         prepared = prepare(copy, example, self._registry.handled_classes, provisional)
-        handlers, problems = build_handlers(prepared, self._registry, self.keeps, self.name)
+        handlers, problems = build_handlers(prepared, self)
         report = Report(self.name, [*self._shape_warnings(prepared), *problems])
         dynamic = self.dynamic_batch and prepared.batch_obstacle is None
         return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic) if report.ok else None, report
@@ -169,8 +172,6 @@ class BaseManager(ABC):
         prepared, lowered, report = self._lower(copy, found, provisional=False)
         raise_errors(report)
         assert lowered is not None
-        for problem in self._shape_warnings(prepared):
-            _warn(f"{problem.layer}: {problem.message} {problem.remedy}")
         return prepared, lowered, report
 
     def _shape_warnings(self, prepared: Prepared) -> list[Problem]:
@@ -189,12 +190,5 @@ class BaseManager(ABC):
         if verify:
             description = f"{prepared.example.origin}, and seeded random inputs that span its range"
             artifact.verification = artifact._verify(prepared, sample_batches(prepared, lowered.batched), description)
+            artifact.report = Report(self.name, [*report.problems, *noise_warnings(artifact.verification)])
         return artifact
-
-
-def _warn(message: str) -> None:
-    """Warns at the first line outside the core."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -13,12 +13,15 @@ from torch import Tensor
 from core.backend.site import Site
 from core.nn import QuantActivation
 from core.tensor import QuantTensor
-from core.tensor.quant_tensor import exact, map_leaves
+from core.tensor.nesting import map_leaves
+from core.tensor.quant_tensor import exact
 
 EPSILON = torch.finfo(torch.float32).eps
-DRAWS = 2
+DRAWS = 3  # each is used with both signs, so that one gets past a ReLU
 _DISTURBANCE = 8 * EPSILON
 _SAFETY = 4
+# One element's few draws can all come out small, so it gets a wide margin, up to the tensor's largest change.
+_ELEMENT_SAFETY = 256
 # A change beyond this share of the largest value is a jump, as in argmax. It excuses its own element only.
 _JUMP = 1e-3
 # Executors approximate these to an absolute error, however small the result.
@@ -38,7 +41,7 @@ def may_round(site: Site, result: Any) -> bool:
     return result.grid.bits > 24 and bool((exact(result).abs() >= 2**22 * result.scale).any())
 
 
-def disturb(value: Any, generator: torch.Generator, site: Site | None = None) -> Any:
+def disturb(value: Any, generator: torch.Generator, sign: int, site: Site | None = None) -> Any:
     """`value` with a few rounding errors' worth of noise. `site` is given for a result, and not for an operand."""
     floor = 2 * EPSILON if site is not None and _is_approximated(site) else 0.0
 
@@ -47,7 +50,7 @@ def disturb(value: Any, generator: torch.Generator, site: Site | None = None) ->
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return item
         noise = (2 * torch.rand(x.shape, generator=generator, dtype=x.dtype) - 1) * (_DISTURBANCE * x.abs() + floor)
-        x = x + noise.nan_to_num(0.0, 0.0, 0.0)
+        x = x + sign * noise.nan_to_num(0.0, 0.0, 0.0)
         return QuantTensor(x, item.grid) if isinstance(item, QuantTensor) else x
 
     return map_leaves(one, value)
@@ -60,7 +63,9 @@ def tolerance(value: Tensor, disturbed: Sequence[Tensor]) -> Tensor:
     if not value.is_floating_point() or not value.numel():
         return change
     smooth = change <= _JUMP * value.nan_to_num(0.0, 0.0, 0.0).abs().max()
-    return torch.maximum(change * (1 + _DISTURBANCE), _SAFETY * (change * smooth).max())
+    return torch.maximum(
+        change * (1 + _DISTURBANCE), (_ELEMENT_SAFETY * change).clamp(max=_SAFETY * (change * smooth).max())
+    )
 
 
 def _is_approximated(site: Site) -> bool:

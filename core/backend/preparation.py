@@ -1,6 +1,7 @@
 """From the caller's model to the sites of a traced copy."""
 
 import contextlib
+import os
 from typing import Any
 
 import attrs
@@ -28,6 +29,8 @@ class Prepared:
 
 def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Example]:
     copy = eval_copy(model)
+    if isinstance(example, str | os.PathLike):
+        raise ConfigError("the example is a path.", f"Pass it as `path={str(example)!r}`.", type(copy).__name__)
     if example is not None:
         inputs = Inputs.bind(copy, *example_call(example)).to("cpu").cloned()
         if inputs.batch_size == 0:
@@ -40,6 +43,7 @@ def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Exampl
 def prepare(model: nn.Module, example: Example, handled: tuple[type, ...], provisional: bool = False) -> Prepared:
     """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example."""
     _require_float32(model, example.inputs)
+    _require_numbers(model)
     if provisional:
         with _provisional(model):
             record(model, example.inputs, handled)
@@ -55,6 +59,16 @@ def require_calibration(model: nn.Module) -> None:
 
 def _provisional(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     return calibrating([quantizer for quantizer in quantizers_of(model) if not quantizer.calibrated])
+
+
+def _require_numbers(model: nn.Module) -> None:
+    """A buffer may hold infinity, as a mask does."""
+    broken = [name for name, parameter in model.named_parameters() if not parameter.isfinite().all()]
+    broken += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
+    if broken:
+        layer, _, tensor = broken[0].rpartition(".")
+        remedy = "Training has diverged: go back to an earlier checkpoint."
+        raise UnsupportedError(f"its `{tensor}` holds NaN or infinity.", remedy, layer or type(model).__name__)
 
 
 def _require_float32(model: nn.Module, inputs: Inputs) -> None:

@@ -5,35 +5,50 @@ from typing import Any
 
 from torch import nn
 
-from core.backend.discovery import installed_plugins
+from core.backend.discovery import Plugin, installed_plugins
 from core.backend.handler import BaseHandler, handled_by
 from core.backend.site import Site
 from core.errors import PluginError
 
+_LISTS = {"core_handlers": "handlers", "core_placeholders": "placeholders", "core_transforms": "model_transforms"}
+
 
 class Registry:
+    """What one export can draw on.
+
+    Attributes:
+        added: For each hook, what plugins register for the target, each with its distribution.
+        failures: Other plugins that are broken. They might have added something, but do not stop the target.
+    """
+
     def __init__(self, manager: type[Any]) -> None:
-        self._manager = manager
-        self._plugins = installed_plugins()
+        self.added: dict[str, list[tuple[Any, str]]] = {hook: [] for hook in _LISTS}
+        self.failures: list[PluginError] = []
+        home = manager.__module__
+        for plugin in installed_plugins():
+            is_home = False
+            try:
+                if is_home := manager in plugin.ask("core_managers"):
+                    home = plugin.distribution
+                self._add(plugin, manager)
+            except PluginError as failure:
+                if is_home:
+                    raise
+                self.failures.append(failure)
         self._handlers: dict[Any, dict[type[BaseHandler], str]] = {}
-        own = [(handler, self._origin()) for handler in manager.handlers]
-        for handler, origin in own + self.added("core_handlers", "handlers"):
-            if not (
-                isinstance(handler, type) and issubclass(handler, BaseHandler) and all(handled_by(handler) or [None])
-            ):
-                remedy = "Register subclasses of BaseHandler that set `handled_layer`."
-                raise PluginError(f"{handler!r} is not a handler.", remedy, origin)
+        own = [(_checked(handler, home), home) for handler in manager.handlers]
+        for handler, origin in own + self.added["core_handlers"]:
             for layer in handled_by(handler):
                 self._handlers.setdefault(layer, {})[handler] = origin
 
-    def added(self, hook: str, attribute: str) -> list[tuple[Any, str]]:
-        """What plugins register for the target, each with its distribution.
-
-        What a manager class lists itself is not added again, even where a subclass has dropped it from the list.
-        """
-        listed = [item for cls in self._manager.__mro__ for item in vars(cls).get(attribute, ())]
-        answers = [(plugin.ask(hook, target=self._manager.name), plugin.distribution) for plugin in self._plugins]
-        return [(item, origin) for items, origin in answers for item in items if item not in listed]
+    def _add(self, plugin: Plugin, manager: type[Any]) -> None:
+        answers = {hook: plugin.ask(hook, target=manager.name) for hook in _LISTS}
+        for handler in answers["core_handlers"]:
+            _checked(handler, plugin.distribution)
+        for hook, items in answers.items():
+            # What a manager class lists itself is not added again, even where a subclass has dropped it.
+            listed = [item for cls in manager.__mro__ for item in vars(cls).get(_LISTS[hook], ())]
+            self.added[hook] += [(item, plugin.distribution) for item in items if item not in listed]
 
     @property
     def handled_classes(self) -> tuple[type, ...]:
@@ -59,11 +74,9 @@ class Registry:
                 return next(iter(left)), candidate
         return None
 
-    def _origin(self) -> str:
-        for plugin in self._plugins:
-            try:
-                if self._manager in plugin.ask("core_managers"):
-                    return plugin.distribution
-            except PluginError:  # reported when that plugin's own target is asked for
-                continue
-        return str(self._manager.__module__)
+
+def _checked(handler: Any, origin: str) -> type[BaseHandler]:
+    if not (isinstance(handler, type) and issubclass(handler, BaseHandler) and handled_by(handler)):
+        remedy = "Register subclasses of BaseHandler that set `handled_layer`."
+        raise PluginError(f"{handler!r} is not a handler.", remedy, origin)
+    return handler

@@ -51,8 +51,11 @@ class Report:
         table = Table(show_lines=True)
         for column in ("Layer", "Severity", "Problem", "Remedy"):
             table.add_column(column, overflow="fold")
+        rows: dict[tuple[str, str, str], list[str]] = {}
         for problem in self.problems:
-            table.add_row(*map(Text, (problem.layer, problem.severity, problem.message, problem.remedy)))
+            rows.setdefault((problem.severity, problem.message, problem.remedy), []).append(problem.layer)
+        for cells, layers in rows.items():
+            table.add_row(*map(Text, ("\n".join(layers), *cells)))
         out = io.StringIO()
         width = max(shutil.get_terminal_size((120, 24)).columns, 60)
         Console(file=out, width=width, force_terminal=False, force_jupyter=False).print(table)

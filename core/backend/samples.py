@@ -33,7 +33,9 @@ def sample_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[Inpu
     for _ in range(min(max(wanted // like.batch_size, 1), _MAX_DRAWS)):
         for kind in ("range", "grid", "ties"):
             parts = zip(like.tensors, ranges, grids, strict=True)
-            yield like.replace([_draw(kind, x, bounds, grid, generator) for x, bounds, grid in parts])
+            batch = like.replace([_draw(kind, x, bounds, grid, generator) for x, bounds, grid in parts])
+            if not any(y.isnan().any() for y in prepared.trace.run_model(batch)):  # else outside the model's domain
+                yield batch
 
 
 def _draw(

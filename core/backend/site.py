@@ -13,7 +13,8 @@ from core.graph.tracer import Trace
 from core.nn import QuantActivation
 from core.nn.activation import ActivationLayer
 from core.tensor import Grid, QuantTensor
-from core.tensor.quant_tensor import exact, grid_of, leaves
+from core.tensor.nesting import leaves
+from core.tensor.quant_tensor import exact, grid_of
 
 
 @attrs.define(eq=False, kw_only=True, repr=False)

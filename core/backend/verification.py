@@ -1,6 +1,6 @@
 """Runs an exported file and holds it against the model."""
 
-import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
@@ -9,10 +9,13 @@ from torch import Tensor, fx
 
 from core.backend.comparison import Difference, compare, differing
 from core.backend.preparation import Prepared
+from core.backend.report import Problem
 from core.errors import VerificationError
 from core.graph.execution import output_nodes
 from core.graph.inputs import Inputs
 
+_LOOK_AHEAD = 3
+_NOTABLE_SHARE = 0.01
 _REMEDY = (
     "If the model has changed since the export, export it again. If this is an ordinary torch operator, write it "
     "another way. Otherwise report it to the makers of the target; `verify=False` gives them the file to look at."
@@ -26,10 +29,12 @@ class LayerMatch:
     Attributes:
         differing: How many values differed.
         max_difference: By how much at most.
+        moved_share: On a grid of up to 8 bits, the largest share of one batch's codes that differed, if several did.
     """
 
     differing: int = 0
     max_difference: float = 0.0
+    moved_share: float = 0.0
 
     @property
     def exact(self) -> bool:
@@ -72,43 +77,69 @@ def verify_file(
     description: str,
 ) -> Verification:
     """`run` gives the file's outputs, and `inspect` its values at those of the sites' keys that it can see."""
-    trace, sites = prepared.trace, prepared.sites
-    outputs = output_nodes(trace.graph)
-    quantizers = [node for node, site in sites.items() if site.quantizes]
+    quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
+    outputs = output_nodes(prepared.trace.graph)
     layers = {node.meta["name"]: LayerMatch() for node in (*quantizers, *outputs)}
-    exact, samples, largest = True, 0, 0.0
-    for inputs in batches:
-        samples += inputs.batch_size
-        expected, found = trace.run_model(inputs), run(inputs.tensors)
+
+    def examine(inputs: Inputs) -> tuple[list[Difference], float]:
+        """The differences, of which the last may be a fault, and the largest in an output. Equal outputs give none."""
+        expected, found = prepared.trace.run_model(inputs), run(inputs.tensors)
         _require_faithful(prepared, inputs, expected, found)
         if all(map(_identical, found, expected)):
-            continue
-        exact = False
+            return [], 0.0
         at_outputs = dict(zip(outputs, found, strict=True))
-        differences = functools.partial(_differences, prepared, inputs, inspect, at_outputs)
+
+        def compare_at(nodes: Iterable[fx.Node]) -> list[Difference]:
+            by_key = {prepared.sites[node].key: node for node in nodes if node not in at_outputs}
+            observed = {by_key[key]: x for key, x in inspect(inputs.tensors, by_key).items() if key in by_key}
+            return compare(prepared, inputs.cloned().tensors, observed | at_outputs)
+
         # Only quantized values are read out at first. Reading a float one would undo the executor's fusions.
-        for difference in differences(quantizers):
-            if difference.fault:
-                culprit = next((finer for finer in differences(list(sites)) if finer.fault), difference)
-                raise VerificationError(f"{culprit.fault} The file ran in {executor}.", _REMEDY, culprit.name)
-            earlier = layers[difference.name]
-            worst = max(earlier.max_difference, difference.largest)
-            layers[difference.name] = LayerMatch(earlier.differing + difference.count, worst)
-        gaps = [(a.double() - b.double()).abs().nan_to_num(0.0) for a, b in zip(found, expected, strict=True)]
-        largest = max([largest, *[float(gap.max()) for gap in gaps if gap.numel()]])
+        differences = compare_at(quantizers)
+        if differences[-1].fault:
+            finer = compare_at(prepared.sites)
+            return finer if finer[-1].fault else differences, 0.0
+        gaps = [(a.double() - b.double())[differing(a, b)].abs() for a, b in zip(found, expected, strict=True)]
+        return differences, float(torch.cat(gaps).max())
+
+    exact, samples, largest = True, 0, 0.0
+    remaining = iter(batches)
+    for inputs in remaining:
+        differences, gap = examine(inputs)
+        if differences and differences[-1].fault:  # other inputs may show that the fault starts earlier
+            others = [examine(more)[0] for more in itertools.islice(remaining, _LOOK_AHEAD)]
+            raise _earliest_fault(prepared, [each for found in (differences, *others) for each in found], executor)
+        exact, samples, largest = exact and not differences, samples + inputs.batch_size, max(largest, gap)
+        for each in differences:
+            so_far = layers[each.node.meta["name"]]
+            layers[each.node.meta["name"]] = LayerMatch(
+                so_far.differing + each.count,
+                max(so_far.max_difference, each.largest),
+                max(so_far.moved_share, each.moved_share),
+            )
     return Verification(exact, executor, description, samples, largest, layers)
 
 
-def _differences(
-    prepared: Prepared,
-    inputs: Inputs,
-    inspect: Callable[[Sequence[Tensor], Collection[str]], Mapping[str, Tensor]],
-    at_outputs: dict[fx.Node, Tensor],
-    nodes: list[fx.Node],
-) -> list[Difference]:
-    by_key = {prepared.sites[node].key: node for node in nodes if node not in at_outputs}
-    observed = {by_key[key]: value for key, value in inspect(inputs.tensors, by_key).items() if key in by_key}
-    return compare(prepared, inputs.cloned().tensors, observed | at_outputs)
+def noise_warnings(verification: Verification) -> list[Problem]:
+    """Float noise is allowed. But where many values sit exactly on a boundary, it decides what the network computes."""
+    remedy = "Use `power_of_two=True` for its scale, and for the weights and the inputs of the layer before it."
+    return [
+        Problem(
+            name,
+            f"float noise decides {match.moved_share:.1%} of its codes, so the file differs there.",
+            remedy,
+            "warning",
+        )
+        for name, match in verification.layers.items()
+        if match.moved_share > _NOTABLE_SHARE
+    ]
+
+
+def _earliest_fault(prepared: Prepared, differences: list[Difference], executor: str) -> VerificationError:
+    order = list(prepared.trace.graph.nodes)
+    first = min((each for each in differences if each.fault), key=lambda each: order.index(each.node))
+    part = f"its `{first.node.meta['part']}`: " if "part" in first.node.meta else ""
+    return VerificationError(f"{part}{first.fault} The file ran in {executor}.", _REMEDY, first.node.meta["name"])
 
 
 def _require_faithful(prepared: Prepared, inputs: Inputs, expected: list[Tensor], found: list[Tensor]) -> None:

@@ -13,7 +13,7 @@ from core.errors import ConfigError
 from core.graph.inputs import Inputs, example_call, unwrap
 from core.graph.replay import uniform_like, value_range
 from core.nn import QuantLayer
-from core.tensor.quant_tensor import leaves
+from core.tensor.nesting import leaves
 
 _HINT = "_core_input_hint"
 

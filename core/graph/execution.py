@@ -7,7 +7,8 @@ from torch import Tensor, fx
 
 from core.graph.recorder import run
 from core.nn import QuantLayer
-from core.tensor.quant_tensor import map_leaves, plain
+from core.tensor.nesting import map_leaves
+from core.tensor.quant_tensor import plain
 
 Values = dict[fx.Node, Any]
 

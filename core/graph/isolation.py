@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import logging
 import random
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from core.errors import ConfigError
+from core.graph.closures import Rebinder
 from core.graph.inputs import unwrap
-from core.tensor.quant_tensor import exact, leaves
+from core.tensor.nesting import leaves
+from core.tensor.quant_tensor import exact, is_quant_tensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -31,18 +35,32 @@ def isolated() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+@contextlib.contextmanager
+def quiet(*loggers: str) -> Iterator[None]:
+    """Holds back torch's notes on its own internals, on which a user cannot act."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, loggers):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
 def eval_copy(model: nn.Module) -> nn.Module:
     """A deep copy on the CPU, in eval mode."""
     model = unwrap(model)
+    held = [leaf for module in model.modules() for leaf in leaves(vars(module))]
     # `deepcopy` refuses tensors with a history, such as a pruned weight or an activation kept for a loss.
-    kept = [exact(leaf) for module in model.modules() for leaf in leaves(vars(module))]
-    kept += [leaf.scale for module in model.modules() for leaf in leaves(vars(module)) if exact(leaf) is not leaf]
-    memo: dict[int, Any] = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
+    tensors = [*map(exact, held), *[leaf.scale for leaf in held if is_quant_tensor(leaf)]]
+    memo: dict[int, Any] = {id(x): x.detach().clone() for x in tensors if isinstance(x, Tensor) and not x.is_leaf}
+    functions = Rebinder(held, memo)
     try:
         result = copy.deepcopy(model, memo).cpu()
     except Exception as error:
         remedy = "Delete attributes that `copy.deepcopy` refuses, such as open files and locks, from the model."
         raise ConfigError(f"the model cannot be copied: {error}", remedy, type(model).__name__) from error
+    functions.finish()
     result.eval()
     return result
 

@@ -42,7 +42,7 @@ def detach_layers(graph: fx.Graph) -> None:
             layer.inplace = False
         if isinstance(layer, QuantLayer):
             layer.return_quant_tensor = True
-            if not overrides_forward(layer, QuantLayer) or type(layer).forward is QuantLayer.forward:
+            if type(layer).forward.__module__.startswith("core."):  # another forward may use them in another way
                 _split_quantizers(node, layer)
 
 

@@ -21,12 +21,14 @@ from torch.overrides import TorchFunctionMode
 from core.errors import TraceError
 from core.graph import wrappers
 from core.tensor import QuantTensor
-from core.tensor.quant_tensor import exact, leaves, map_leaves, plain
+from core.tensor.nesting import leaves, map_leaves
+from core.tensor.quant_tensor import exact, plain
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
 _SIZES = {"shape", "size", "numel", "nelement"}
 _VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item", "tolist", "numpy"}
 _VALUE_READS |= {"equal", "allclose", "is_nonzero"}
+_SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
 class Recorder(TorchFunctionMode):
@@ -39,6 +41,7 @@ class Recorder(TorchFunctionMode):
         self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
         self._known: dict[int, tuple[Tensor, fx.Node, int]] = {}  # holds each tensor, so that no id is reused
         self._varying: set[fx.Node] = set()  # nodes that depend on the inputs' values
+        self._ragged: set[fx.Node] = set()  # those whose shape may, too
         self._paused = False
         recorder = self
 
@@ -71,7 +74,9 @@ class Recorder(TorchFunctionMode):
             first = exact(args[0]) if args else None
             version = first._version if isinstance(first, Tensor) else None
             result = run(function, *map_leaves(wrappers.unwrap, (args, kwargs)))
-            if name in _VALUE_READS and not self.in_hook and self._varies((node_args, node_kwargs)):
+            reads_values = name in _VALUE_READS and self._among(self._varying, (node_args, node_kwargs))
+            reads_count = name in (*_SIZES, "__len__") and self._among(self._ragged, node_args[:1])
+            if (reads_values or reads_count) and not self.in_hook:
                 raise self.error(
                     f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there",
                     "Keep the computation in tensors, for example with `torch.where`, or skip it in eval mode.",
@@ -90,7 +95,10 @@ class Recorder(TorchFunctionMode):
                 return result
             if not any(isinstance(exact(leaf), Tensor) for leaf in leaves(result)):
                 return result
-            return self._bind(result, self._add("call_function", function, node_args, node_kwargs, name.strip("_")))
+            node = self._add("call_function", function, node_args, node_kwargs, name.strip("_"))
+            if self._selects_by_values(name, args, kwargs):
+                self._ragged.add(node)
+            return self._bind(result, node)
 
     def call_layer(self, path: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._paused:
@@ -117,12 +125,24 @@ class Recorder(TorchFunctionMode):
     def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
         node = self.graph.create_node(op, target, tuple(args), kwargs, name=name)
         node.meta.update(name=".".join(filter(None, [*self.scope[-1:], name])), line=model_line())
-        if self._varies((args, kwargs)):
-            self._varying.add(node)
+        for marked in (self._varying, self._ragged):
+            if self._among(marked, (args, kwargs)):
+                marked.add(node)
         return node
 
-    def _varies(self, arguments: Any) -> bool:
-        return any(isinstance(leaf, fx.Node) and leaf in self._varying for leaf in leaves(arguments))
+    @staticmethod
+    def _among(nodes: set[fx.Node], arguments: Any) -> bool:
+        return any(isinstance(leaf, fx.Node) and leaf in nodes for leaf in leaves(arguments))
+
+    def _selects_by_values(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        deciding: list[Any] = []
+        if name in _SHAPED_BY_VALUES or (name == "where" and len(args) + len(kwargs) == 1):
+            deciding = leaves((args, kwargs))
+        elif name == "__getitem__":
+            deciding = [index for index in leaves(args[1]) if isinstance(index, Tensor) and index.dtype == torch.bool]
+        elif name == "repeat_interleave":
+            deciding = leaves((args[1:], kwargs))
+        return self._among(self._varying, map_leaves(self._node, deciding))
 
     def _node(self, value: Any) -> Any:
         """What stands for `value` in a node's arguments."""
@@ -153,6 +173,8 @@ class Recorder(TorchFunctionMode):
         tensor = exact(result)
         if isinstance(tensor, Tensor):
             self._known[id(tensor)] = tensor, node, tensor._version
+            if tensor.dim() == 0:
+                self._ragged.discard(node)
         return self._quant_tensor(tensor, result.grid, result._dtype) if isinstance(result, QuantTensor) else result
 
     def _sizes(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

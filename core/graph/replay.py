@@ -1,5 +1,7 @@
 """Replays a trace against its model, on other values and at other batch sizes."""
 
+import itertools
+import math
 import operator
 from typing import Any
 
@@ -9,12 +11,16 @@ from torch import Tensor, fx, nn
 from core.errors import TraceError
 from core.graph.execution import Values, execute, input_nodes, prune
 from core.graph.inputs import Inputs
+from core.graph.isolation import eval_copy, quiet
 from core.graph.tracer import Trace, record
 from core.graph.wrappers import guard
-from core.tensor.quant_tensor import exact, leaves, map_leaves
+from core.tensor.nesting import leaves, map_leaves
+from core.tensor.quant_tensor import exact
 
 # The batch sizes at which a branch on sizes must go as it went.
 _GUARDED_SIZES = (*range(1, 1025), *[2**power + odd for power in range(11, 25) for odd in (0, 1)])
+_LARGE_BATCH = 10_007
+_PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
 
 
 def checked_trace(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) -> tuple[Trace, str | None]:
@@ -71,7 +77,7 @@ def _batch_obstacle(trace: Trace, handled: tuple[type, ...]) -> str | None:
     if not all(trace.replays(*pair) for pair in expected.values()):
         _restore_batch_size(trace, record(trace.model, expected[2 + (example.batch_size == 2)][0], handled))
         if not all(trace.replays(*pair) for pair in expected.values()):
-            return "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
+            return _PLAIN_PYTHON
     runs = {size: execute(trace.graph, inputs.tensors) for size, (inputs, _) in expected.items()}
     for node, value in runs[2].items():
         if isinstance(exact(value), Tensor) and any(run[node].dim() != value.dim() for run in runs.values()):
@@ -79,7 +85,39 @@ def _batch_obstacle(trace: Trace, handled: tuple[type, ...]) -> str | None:
     for node in trace.graph.find_nodes(op="call_function", target=guard):
         if not _always_holds(node, runs[2], runs[3]):
             return f"`forward` branches on the batch size ({node.meta['line']})"
-    return None
+    return _PLAIN_PYTHON if _differs_on_a_large_batch(trace, handled) else None
+
+
+def _differs_on_a_large_batch(trace: Trace, handled: tuple[type, ...]) -> bool:
+    """`len(x) > 64` and `range(0, n, 64)` leave no guard. Records a small and a large batch of shapes without data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    model, example, mode = eval_copy(trace.model), trace.example, FakeTensorMode(allow_non_fake_inputs=True)
+    for module in model.modules():  # the user's hooks must not be handed such tensors
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+
+    def nodes_at(size: int) -> list[fx.Node]:
+        pairs = zip(example.tensors, example.batched, strict=True)
+        with mode:
+            shapes = [torch.empty((size, *x.shape[1:]) if flag else x.shape, dtype=x.dtype) for x, flag in pairs]
+        return list(record(model, example.replace(shapes), handled).graph.nodes)
+
+    try:
+        with quiet("torch._subclasses"):
+            small, large = nodes_at(2), nodes_at(_LARGE_BATCH)
+    except Exception:  # the model needs real data, or refuses so large a batch: that says nothing against the trace
+        return False
+    if [node.name for node in small] != [node.name for node in large]:
+        return True
+    numbers = [
+        [x for node in nodes for x in leaves((node.args, node.kwargs)) if _is_number(x)] for nodes in (small, large)
+    ]
+    return any(a != b and a * _LARGE_BATCH != b * 2 for a, b in itertools.zip_longest(*numbers, fillvalue=math.inf))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not math.isnan(value)
 
 
 def _always_holds(check: fx.Node, at_two: Values, at_three: Values) -> bool:

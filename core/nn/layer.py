@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core._options import is_whole, require
+from core._options import is_whole, require, suggestion
 from core.errors import ConfigError
 from core.kernels import wide_dtype
 from core.quant import Quantizer
 from core.quant.format import Role
 from core.quant.specs import Spec
-from core.quant.state import SavedQuantizer
+from core.quant.state import check_checkpoint
 from core.tensor import QuantTensor
 from core.tensor.quant_tensor import cast, exact
 
@@ -26,7 +26,8 @@ class QuantLayer(nn.Module, ABC):
     """The base of quantized layers: `input_quant`, then `compute`, then `output_quant`.
 
     A layer computes in float32 at least and hands its result back in the type of its input. A quantizer slot takes a
-    spec, a Quantizer (which is then shared) or None, in the constructor or by assignment later.
+    spec, a Quantizer (which is then shared) or None, in the constructor or by assignment later. A subclass can assign
+    `weight_quant` and `bias_quant`, after its `weight` and `bias`, and `act_quant`, and call them in `compute`.
 
     Args:
         input_quant: Quantizes the input.
@@ -93,7 +94,11 @@ class QuantLayer(nn.Module, ABC):
         return input_dtype
 
     def _role(self, slot: str) -> Role:
-        return Role(name=f"{type(self).__name__}.{slot}", channels=self._channels, axis=1)
+        name, kind = f"{type(self).__name__}.{slot}", slot.removesuffix("_quant")
+        if kind in ("weight", "bias"):
+            tensor = getattr(self, kind, None)
+            return Role(name=name, kind=kind, channels=None if tensor is None else len(tensor))
+        return Role(name=name, channels=self._channels, axis=1)
 
     def _set_quantizer(self, slot: str, quant: Quant) -> None:
         if isinstance(quant, Spec):
@@ -106,13 +111,15 @@ class QuantLayer(nn.Module, ABC):
         super().__setattr__(slot, quant)  # type: ignore[arg-type]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = type(self).__module__.startswith("core.")  # a subclass may have slots and specs of its own
+        if is_ours and (name in _SLOTS or isinstance(value, Spec)) and not hasattr(self, name):
+            slots = [slot for slot in _SLOTS if hasattr(self, slot)]
+            raise ConfigError(f"it has no `{name}`.", suggestion(name, slots), type(self).__name__)
         if name in _SLOTS:
             self._set_quantizer(name, value)
         else:
             super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name, child in self.named_children():  # before the weights are overwritten
-            if isinstance(child, SavedQuantizer):
-                child.check_state(state_dict, f"{prefix}{name}.")
+        check_checkpoint(self)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

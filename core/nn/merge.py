@@ -42,7 +42,9 @@ class QuantEltwiseAdd(_MergeLayer):
             channels=channels,
         )
 
-    def forward(self, input: Value, other: Value) -> Value:  # type: ignore[override]
+    def forward(self, input: Value, other: Value | None = None) -> Value:
+        if other is None:
+            raise ConfigError("it takes two tensors.", "Call it as `layer(a, b)`.", self)
         b, a = self._enter(other), self._enter(input)
         if self.input_quant is not None:
             # In one call, so that both get the same scale while it still moves.

@@ -60,7 +60,7 @@ class WeightedLayer(QuantLayer):
         """The quantized weight.
 
         Its scale can depend on the input's, through an `IntBias`. Without `input_grid`, the grid of the layer's
-        `input_quant` is taken, or else that of its last input.
+        `input_quant` is taken, or else that of its last input. Before any input, the scale is not widened.
         """
         weight = self._weight(input_grid or self._usual_input_grid())
         if not isinstance(weight, QuantTensor):
@@ -70,6 +70,8 @@ class WeightedLayer(QuantLayer):
     def quant_bias(self, input_grid: Grid | None = None) -> QuantTensor:
         """The quantized bias. `input_grid` is as for `quant_weight`."""
         input_grid = input_grid or self._usual_input_grid()
+        if input_grid is None and isinstance(self.bias_quant, BiasQuantizer):
+            raise ConfigError("its input's scale is not known.", "Run the model once, or pass `input_grid`.", self)
         bias = self._bias(self._products_grid(input_grid, grid_of(self._weight(input_grid))))
         if not isinstance(bias, QuantTensor):
             raise ConfigError("it has no quantized bias.", "Set `bias=True` and `bias_quant`, or read `.bias`.", self)
@@ -117,11 +119,13 @@ class WeightedLayer(QuantLayer):
         return torch.promote_types(input_dtype, self.weight.dtype)
 
     def _role(self, slot: str) -> Role:
-        name = f"{type(self).__name__}.{slot}"
-        if slot in ("weight_quant", "bias_quant"):
-            return Role(name=name, kind=slot.removesuffix("_quant"), channels=len(self.weight))
+        role = super()._role(slot)
         channels = self._in_channels if slot == "input_quant" else len(self.weight)
-        return Role(name=name, channels=channels, axis=1 - self.weight.dim())
+        return attrs.evolve(role, channels=channels, axis=1 - self.weight.dim() if role.kind == "activation" else 0)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._input_grid = None
 
 
 def _wide(x: Value) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from core.errors import CalibrationError, ConfigError
+from core.errors import CalibrationError, ConfigError, CoreError, warn
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, unwrap
 from core.quant import Quantizer
@@ -38,18 +38,36 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, progress: bool = True
     with bar, _restored_on_error(quantizers), _eval_mode(model), torch.no_grad(), calibrating(quantizers):
         for index, batch in enumerate(bar):
             inputs = Inputs.of_batch(model, batch)
-            if inputs.batch_size == 0:
-                continue
-            inputs.to(device or inputs.tensors[0].device).cloned().call(model)
-            # A fixed scale or a tanh at the input would have hidden these from the quantizers.
-            if not all(bool(x.isfinite().all()) for x in inputs.tensors):
-                remedy = "Remove them from the data. The earlier scales are kept."
-                raise CalibrationError(f"batch {index} holds NaN or infinity.", remedy, name)
-            first = first or inputs
+            if inputs.batch_size > 0:
+                inputs = inputs.to(device or inputs.tensors[0].device)
+                _observe(model, inputs, index)
+                first = first or inputs.cloned()
         if first is None:
             remedy = "Pass at least one batch with samples in it. An iterator that was used up yields none."
             raise CalibrationError("there is no data to calibrate on.", remedy, name)
     remember_inputs(model, first)
+    with _eval_mode(model), torch.no_grad():
+        first.call(model)  # layers remember their last input's grid, which was one batch's own until now
+    unreached = [path for path, each in model.named_modules() if isinstance(each, Quantizer) and not each.calibrated]
+    if unreached:
+        remedy = "If they serve optional arguments of `forward`, pass the batches as dicts."
+        warn(f"no data reached {', '.join(unreached)}, so they are still not calibrated.", remedy, name)
+
+
+def _observe(model: nn.Module, inputs: Inputs, index: int) -> None:
+    name = type(model).__name__
+    try:
+        inputs.cloned().call(model)
+    except (CoreError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, IndexError) as error:
+        shapes = ", ".join(str(tuple(x.shape)) for x in inputs.tensors)
+        remedy = "Pass a list or a loader of batches that the model runs on. One pair goes in a list: `[(x, y)]`."
+        raise CalibrationError(f"it fails on batch {index}, of {shapes}: {error}", remedy, name) from error
+    # A fixed scale or a tanh at the input would have hidden these from the quantizers.
+    if not all(bool(x.isfinite().all()) for x in inputs.tensors):
+        remedy = "Remove them from the data. The earlier scales are kept."
+        raise CalibrationError(f"batch {index} holds NaN or infinity.", remedy, name)
 
 
 def each_batch(batches: Any) -> Iterable[Any]:

@@ -12,10 +12,10 @@ _PER_OCTAVE = 8
 _BLOCK = 1 << 22  # the most values worked on at once
 
 
-def least_error_fit(rows: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+def least_error_fit(rows: Tensor, form: Format, counts: Tensor | None) -> tuple[Tensor, Tensor]:
     low, high = rows.amin(1), rows.amax(1)
     full, zero_point = form.fit(low, high)
-    points, weights = _histogram(rows, low, high)
+    points, weights = _histogram(rows, low, high, counts)
     per_octave = 1 if form.power_of_two else _PER_OCTAVE
     widest = torch.exp2(torch.log2(full).ceil()) if form.power_of_two else full
     shrink = torch.exp2(-torch.arange(_OCTAVES * per_octave + 1, device=rows.device, dtype=rows.dtype) / per_octave)
@@ -34,15 +34,16 @@ def least_error_fit(rows: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     return (best * 0.5**0.5 if form.power_of_two else best), zero_point
 
 
-def _histogram(rows: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def _histogram(rows: Tensor, low: Tensor, high: Tensor, counts: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each bin's mean and count. The mean, unlike the centre, keeps the zeros after a ReLU at zero."""
-    if rows.shape[1] <= _BINS:
+    if counts is None and rows.shape[1] <= _BINS:
         return rows, torch.ones_like(rows)
     position = (rows - low[:, None]).mul_((_BINS / (high - low))[:, None])
     index = position.nan_to_num_(0.0).clamp_(0, _BINS - 1).long()
     # float64, because a float32 count stops growing at 2^24. Apple's GPUs lack the type.
     values = rows if rows.is_mps else rows.double()
     empty = values.new_zeros(len(rows), _BINS)
-    counts = empty.scatter_add(1, index, values.new_ones(()).expand_as(values))
-    means = empty.scatter_add(1, index, values) / counts.clamp(min=1)
-    return means.to(rows.dtype), counts.to(rows.dtype)
+    weights = values.new_ones(()).expand_as(values) if counts is None else counts.to(values.dtype)
+    totals = empty.scatter_add(1, index, weights)
+    means = empty.scatter_add(1, index, values if counts is None else values * weights) / totals.clamp(min=1e-6)
+    return means.to(rows.dtype), totals.to(rows.dtype)

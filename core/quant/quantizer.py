@@ -22,10 +22,11 @@ class Quantizer(nn.Module, ABC):
 
     Attributes:
         clip_gradient: Whether the gradient stops at values outside the grid's range.
+        widens: Whether a weight's scale may be made larger than `grid` says, so that an `IntBias` fits.
     """
 
     clip_gradient: bool = True
-    _widens: bool = False
+    widens: bool = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,7 +65,7 @@ class Quantizer(nn.Module, ABC):
         grid = self.grid(wide, input_grid or grid_of(x))
         if not isinstance(grid, Grid):
             raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
-        if min_scale is not None and self._widens:
+        if min_scale is not None and self.widens and grid.kind == "int":  # a binary scale is the weight itself
             grid = _widened(grid, min_scale)
         return QuantTensor(snap(wide, grid, self.clip_gradient), grid, None if x.dtype == wide.dtype else x.dtype)
 

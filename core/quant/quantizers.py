@@ -14,7 +14,7 @@ from core.function import ceil_ste
 from core.quant.format import Format, Role
 from core.quant.quantizer import not_calibrated
 from core.quant.reservoir import Reservoir
-from core.quant.scale_rules import Fit, Fixed, Learned, ScaleRule
+from core.quant.scale_rules import MSE, Fit, Fixed, Learned, ScaleRule
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
 
@@ -39,7 +39,7 @@ class RuleQuantizer(SavedQuantizer):
         self.is_activation = role.kind == "activation"
         # A clipped weight could never come back into range without a gradient, unless the range itself learns.
         self.clip_gradient = self.is_activation or isinstance(rule, Learned)
-        self._widens = not isinstance(rule, Fixed)
+        self.widens = not isinstance(rule, Fixed)
 
     def description(self) -> dict[str, Any]:
         options = ("kind", "bits", "signed", "narrow", "symmetric", "power_of_two", "rounding", "channels")
@@ -52,7 +52,17 @@ class RuleQuantizer(SavedQuantizer):
     def _fit(self, x: Tensor) -> Fit:
         if not x.numel():
             return (x.new_zeros(self.form.channels or 1),) * 2
-        return self.rule.fit(self.form.rows(x), self.form)
+        return self._data_rule.fit(self.form.rows(x), self.form)
+
+    @property
+    def _data_rule(self) -> ScaleRule:
+        """A learned scale's given start says nothing about data, so with data at hand the default rule serves."""
+        return MSE() if isinstance(self.rule, Learned) and self._given_start else self.rule
+
+    @property
+    def _given_start(self) -> Fixed | None:
+        start = self.rule.init if isinstance(self.rule, Learned) else None
+        return start if isinstance(start, Fixed) and (self.form.symmetric or start.zero_point is not None) else None
 
     def _grid(self, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, octaves: Tensor | None = None) -> Grid:
         """The grid of an unrounded fit, grown by `octaves`."""
@@ -75,7 +85,11 @@ class FixedQuantizer(RuleQuantizer):
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         shape = self.form.scale_shape(x, self)
-        scale = x.new_tensor(self.rule.values).expand(self.form.channels or 1).reshape(shape)
+        scale = (
+            torch.tensor(self.rule.values, dtype=x.dtype, device=x.device)
+            .expand(self.form.channels or 1)
+            .reshape(shape)
+        )
         zero_point = None if self.form.symmetric else torch.full_like(scale, float(self.rule.zero_point or 0))
         return self.form.grid(scale, zero_point)
 
@@ -106,7 +120,8 @@ class TrackingQuantizer(RuleQuantizer):
         zeros = torch.zeros(form.channels or 1, dtype=torch.float32)
         self.register_buffer("scale", zeros.clone())
         self.register_buffer("zero_point", None if form.symmetric else zeros.clone())
-        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        # A float, since an integer would stay 0 under a moving average of state_dicts.
+        self.register_buffer("steps", torch.zeros((), dtype=torch.float32))
         self.register_parameter("growth", nn.Parameter(zeros.clone()) if isinstance(rule, Learned) else None)
         self._warmup = (rule.warmup if self.is_activation else 1) if isinstance(rule, Learned) else None
         self._observed: Reservoir | None = None
@@ -123,7 +138,7 @@ class TrackingQuantizer(RuleQuantizer):
             self._observe(self._observed, x)
             return self._grid(shape, *self._fit(x))
         if self.training:
-            if x.numel() and not (self._warmup and self._reached(self._warmup)):
+            if x.numel() and not (self._warmup and self._reached(self._warmup)) and not _is_recomputing():
                 self._track(x)
         elif not self._reached(1):
             if not self.is_activation:
@@ -140,15 +155,15 @@ class TrackingQuantizer(RuleQuantizer):
         finally:
             self._observed = None
         if observed:
-            self._start_from(*self.rule.fit(observed.rows(), self.form))
+            rows, counts = observed.summary()
+            self._start_from(*self._data_rule.fit(rows, self.form, counts))
 
     @torch.no_grad()
     def reset(self) -> None:
         for tensor in (*self.buffers(), *self.parameters()):
             tensor.zero_()
         self._known_steps = 0
-        start = self.rule.init if isinstance(self.rule, Learned) else None
-        if isinstance(start, Fixed) and (self.form.symmetric or start.zero_point is not None):
+        if start := self._given_start:
             self._start_from(*start.fit(self.scale[:, None], self.form))
 
     @torch.no_grad()
@@ -183,8 +198,8 @@ class TrackingQuantizer(RuleQuantizer):
 
     def _reached(self, steps: int) -> bool:
         """Whether `steps` batches were seen. Once that holds, the device is not asked again."""
-        if self._known_steps < steps:
-            self._known_steps = int(self.steps)
+        if self._known_steps < steps <= math.ceil(float(self.steps)):
+            self._known_steps = steps
         return self._known_steps >= steps
 
     def _describe_scale(self) -> str:
@@ -193,6 +208,11 @@ class TrackingQuantizer(RuleQuantizer):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._known_steps = 0
+
+
+def _is_recomputing() -> bool:
+    """Whether this forward is gradient checkpointing's second, which must get the scale that the first one got."""
+    return torch._C._current_graph_task_id() != -1
 
 
 class BiasQuantizer(SavedQuantizer):
@@ -212,7 +232,7 @@ class BiasQuantizer(SavedQuantizer):
             raise ConfigError(
                 "IntBias lies on the grid input scale x weight scale, but the layer has no per-tensor input scale.",
                 "Give the layer an `input_quant`, or set `return_quant_tensor=True` on the layer that feeds it, with "
-                "`per_channel=False`. Or leave the bias in float with `bias_quant=None`.",
+                "`per_channel=False` and nothing in between that leaves the grid. Or use `bias_quant=None`.",
                 self,
             )
         return Grid(scale=input_grid.scale, bits=self.bits)

@@ -1,18 +1,22 @@
-"""A bounded sample of a stream of values."""
+"""A bounded summary of a stream of values."""
 
 import torch
 from torch import Tensor
 
 _CAPACITY = 1 << 19
 _MIN_PER_ROW = 1 << 12
+_TAIL_SHARE = 64  # each tail holds this fraction of a row's capacity
 
 
 class Reservoir:
-    """Keeps every value while they fit, then a seeded, uniform sample, and always each row's extremes."""
+    """Keeps every value while they fit. After that it keeps each row's two tails whole, and a sample of the rest.
+
+    The tails decide a range, and a uniform sample holds too few of them.
+    """
 
     def __init__(self) -> None:
         self._parts: list[Tensor] = []
-        self._extremes: Tensor | None = None
+        self._tails: tuple[Tensor, Tensor] | None = None
         self._seen = 0
         self._kept = 0
         self._rate = 1.0
@@ -22,12 +26,16 @@ class Reservoir:
         return self._seen > 0
 
     def add(self, rows: Tensor) -> None:
-        ends = torch.stack([rows.amin(1), rows.amax(1)], 1)
-        if self._extremes is not None:
-            ends = torch.cat([self._extremes, ends], 1)
-        self._extremes = torch.stack([ends.amin(1), ends.amax(1)], 1)
+        capacity = max(_CAPACITY // len(rows), _MIN_PER_ROW)
         self._seen += rows.shape[1]
-        while self._seen * self._rate > max(_CAPACITY // len(rows), _MIN_PER_ROW):
+        if self._seen > capacity:
+            earlier = (self._parts,) * 2 if self._tails is None else [[tail] for tail in self._tails]
+            low, high = (
+                torch.cat([*parts, rows], 1).topk(capacity // _TAIL_SHARE, largest=largest, sorted=False).values
+                for parts, largest in zip(earlier, (False, True), strict=True)
+            )
+            self._tails = low, high
+        while self._seen * self._rate > capacity:
             self._halve()
         if self._rate == 1:
             self._parts.append(rows.clone())
@@ -36,9 +44,17 @@ class Reservoir:
             self._parts.append(rows[:, torch.randint(rows.shape[1], (count,), generator=self._generator)])
         self._kept += self._parts[-1].shape[1]
 
-    def rows(self) -> Tensor:
-        assert self._extremes is not None
-        return torch.cat(self._parts if self._rate == 1 else [*self._parts, self._extremes], 1)
+    def summary(self) -> tuple[Tensor, Tensor | None]:
+        """Values, and how many of the stream's each stands for. None means one each."""
+        sample = torch.cat(self._parts, 1)
+        if self._tails is None:
+            return sample, None
+        low, high = self._tails
+        floor, ceiling = low.amax(1, keepdim=True), high.amin(1, keepdim=True)
+        in_tails = torch.cat([low < floor, high > ceiling], 1).to(sample.dtype)
+        in_body = ((sample >= floor) & (sample <= ceiling)).to(sample.dtype)
+        each = (self._seen - in_tails.sum(1, keepdim=True)) / in_body.sum(1, keepdim=True).clamp(min=1)
+        return torch.cat([low, high, sample], 1), torch.cat([in_tails, in_body * each], 1)
 
     def _halve(self) -> None:
         self._rate /= 2

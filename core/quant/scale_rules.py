@@ -23,8 +23,8 @@ Fit = tuple[Tensor, Tensor]
 
 class ScaleRule(ABC):
     @abstractmethod
-    def fit(self, rows: Tensor, form: Format) -> Fit:
-        """Fits `form` to each of `rows`."""
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        """Fits `form` to each of `rows`. `counts` says how many values each stands for, if not one."""
 
 
 def as_rule(rule: Any) -> Any:
@@ -57,7 +57,7 @@ class Fixed(ScaleRule):
     def values(self) -> tuple[float, ...]:
         return self.value if isinstance(self.value, tuple) else (self.value,)
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
         scale = rows.new_tensor(self.values).expand(len(rows))
         if self.zero_point is None:
             return scale, float(form.min_code) - rows.amin(1).clamp(max=0) / scale
@@ -69,7 +69,7 @@ class Fixed(ScaleRule):
 class AbsMax(ScaleRule):
     """The range ends at the largest magnitude."""
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
         bound = rows.abs().amax(1)
         return form.fit(-bound, bound)
 
@@ -79,8 +79,8 @@ class AbsMax(ScaleRule):
 class AbsMean(ScaleRule):
     """The range ends at the mean magnitude, which suits binary and ternary tensors."""
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
-        bound = rows.abs().mean(1)
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        bound = _mean(rows.abs(), counts)
         return form.fit(-bound, bound)
 
 
@@ -89,7 +89,7 @@ class AbsMean(ScaleRule):
 class MinMax(ScaleRule):
     """The range holds the smallest value, the largest and zero."""
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
         return form.fit(rows.amin(1), rows.amax(1))
 
 
@@ -104,14 +104,9 @@ class Percentile(ScaleRule):
         holds = is_real(self.percentile) and 50 <= self.percentile <= 100
         require(holds, self, "percentile", self.percentile, "a number from 50 to 100, such as 99.9")
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
-        count = rows.shape[1]
-        rank = min(math.ceil(count * self.percentile / 100), count)
-        if form.symmetric:
-            high = rows.abs().kthvalue(rank, 1).values
-            low = -high
-        else:
-            low, high = rows.kthvalue(count + 1 - rank, 1).values, rows.kthvalue(rank, 1).values
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        high = _quantile(rows.abs() if form.symmetric else rows, self.percentile / 100, counts)
+        low = -high if form.symmetric else -_quantile(-rows, self.percentile / 100, counts)
         sparse = (low >= 0) & (high <= 0)  # nearly all zeros: the few other values give the range
         return form.fit(torch.where(sparse, rows.amin(1), low), torch.where(sparse, rows.amax(1), high))
 
@@ -126,8 +121,9 @@ class MeanSigma(ScaleRule):
     def __attrs_post_init__(self) -> None:
         require(is_real(self.sigmas) and self.sigmas > 0, self, "sigmas", self.sigmas, "a positive number")
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
-        deviation, mean = torch.std_mean(rows, 1, correction=0)
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        mean = _mean(rows, counts)
+        deviation = _mean((rows - mean[:, None]).square(), counts).sqrt()
         return form.fit(mean - self.sigmas * deviation, mean + self.sigmas * deviation)
 
 
@@ -136,8 +132,8 @@ class MeanSigma(ScaleRule):
 class MSE(ScaleRule):
     """The range with the least mean squared quantization error."""
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
-        return least_error_fit(rows, form)
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        return least_error_fit(rows, form, counts)
 
 
 def _as_start(init: Any) -> Any:
@@ -161,5 +157,18 @@ class Learned(ScaleRule):
         require(holds, self, "init", self.init, "a number, or a rule such as AbsMax()")
         require(is_whole(self.warmup) and self.warmup >= 1, self, "warmup", self.warmup, "a whole number from 1 up")
 
-    def fit(self, rows: Tensor, form: Format) -> Fit:
-        return self.init.fit(rows, form)
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        return self.init.fit(rows, form, counts)
+
+
+def _mean(rows: Tensor, counts: Tensor | None) -> Tensor:
+    return rows.mean(1) if counts is None else (rows * counts).sum(1) / counts.sum(1)
+
+
+def _quantile(rows: Tensor, share: float, counts: Tensor | None) -> Tensor:
+    """The smallest value that `share` of all do not exceed."""
+    if counts is None:
+        return rows.kthvalue(math.ceil(rows.shape[1] * share), 1).values
+    ordered, order = rows.sort(1, descending=True)  # counted from the top, where float32 sums are still exact
+    above = counts.gather(1, order).cumsum(1)
+    return ordered.gather(1, (above <= above[:, -1:] * (1 - share)).sum(1, keepdim=True))[:, 0]

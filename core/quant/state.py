@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from core.errors import ConfigError
+from core.quant.loading import running_load
 from core.quant.quantizer import Quantizer
 
 STATE_VERSION = 1
@@ -40,7 +41,8 @@ class SavedQuantizer(Quantizer):
             return
         name = prefix.rstrip(".") or type(self).__name__
         try:
-            saved = dict(json.loads(bytes(state[prefix + "format"].to(torch.uint8).tolist())))
+            # Rounded, because an average of checkpoints makes floats of the bytes.
+            saved = dict(json.loads(bytes(state[prefix + "format"].float().round().to(torch.uint8).tolist())))
             version = int(saved.pop("version"))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = "the checkpoint's `format` entry cannot be read."
@@ -64,13 +66,24 @@ class SavedQuantizer(Quantizer):
         text = json.dumps({"version": STATE_VERSION, **self.description()}, separators=(",", ":"))
         destination[prefix + "format"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *others: Any,
+    ) -> None:
         if not any(key.startswith(prefix) for key in state_dict):
-            self.reset()  # a float checkpoint: scales found for other weights do not suit these
-            return
+            if _is_loading_float_twin():
+                self.reset()  # scales found for other weights do not suit these
+                return
+            if not self.calibrated:  # it has nothing to lose, and nothing to miss
+                return
         self.check_state(state_dict, prefix)
         own = {key: value for key, value in state_dict.items() if key != prefix + "format"}
-        super()._load_from_state_dict(own, prefix, *args, **kwargs)
+        super()._load_from_state_dict(own, prefix, local_metadata, strict, missing_keys, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows the model to another device, but not to another type: `model.half()` must not move a scale."""
@@ -81,3 +94,26 @@ class SavedQuantizer(Quantizer):
 
         super()._apply(same_type, recurse)
         return self
+
+
+def check_checkpoint(layer: nn.Module) -> None:
+    """Called by each quantized layer before it loads. The first checks every quantizer, so that nothing is lost."""
+    if load := running_load():
+        model, state = load
+        modules = model.named_modules(remove_duplicate=False)
+        quantizers = ((name, module) for name, module in modules if isinstance(module, SavedQuantizer))
+        first = next(quantizers, None)
+        if first is not None and first[1] in layer.children():
+            for name, quantizer in (first, *quantizers):
+                quantizer.check_state(state, f"{name}.")
+
+
+def _is_loading_float_twin() -> bool:
+    """Whether the checkpoint has all the model's weights, and nothing of any quantizer."""
+    load = running_load()
+    if load is None:
+        return True
+    model, state = load
+    own = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Quantizer))
+    weights = (name for name, _ in model.named_parameters() if not name.startswith(own))
+    return not any(key.startswith(own) for key in state) and all(name in state for name in weights)

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from core.errors import UnsupportedError
 from core.tensor.grid import Grid, saturate
+from core.tensor.nesting import leaves, map_leaves
 from core.tensor.rules import RULES, Operand
 
 
@@ -96,6 +97,9 @@ class QuantTensor:
     def __iter__(self) -> Iterator[Any]:
         yield from self.unbind(0)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else repr(self)
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -127,27 +131,6 @@ def is_quant_tensor(x: object) -> bool:
     return isinstance(x, QuantTensor)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Maps over the arguments or the results of a torch function: nested tuples, lists, dicts and slices."""
-    if isinstance(value, slice):
-        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
-    if isinstance(value, dict):
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(function, item) for item in value]
-    if isinstance(value, tuple):
-        items = tuple(map_leaves(function, item) for item in value)
-        return type(value)(*items) if hasattr(value, "_fields") else items
-    return function(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    """All that `map_leaves` would visit."""
-    found: list[Any] = []
-    map_leaves(found.append, value)
-    return found
-
-
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype:
         return x
@@ -171,7 +154,7 @@ def _dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return result
     results = [result] if isinstance(result, Tensor) else list(result)
     wides = results
-    if results and results[0].dtype in (torch.float16, torch.bfloat16):
+    if any(is_quant_tensor(leaf) and leaf._dtype for leaf in leaves((args, kwargs))):
         wide_args, wide_kwargs = map_leaves(exact, (args, kwargs))
         wide = function(*wide_args, **wide_kwargs)
         wides = [wide] if isinstance(wide, Tensor) else list(wide)

@@ -93,6 +93,22 @@ for _dims in (1, 2, 3):
     _rule(" ".join(_names))(_max_pool(_dims))
 
 
+@_rule("pad")
+def _pad(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Grid | None:
+    options = dict(zip(("input", "pad", "mode", "value"), args, strict=False)) | kwargs
+    grid: Grid = args[0].grid
+    fills = options.get("mode", "constant") == "constant"
+    if fills and (options.get("value") or grid.kind == "binary"):
+        return None
+    return grid if algebra.constant_over(grid, len(options["pad"]) // 2) else None
+
+
+@_rule("interpolate")
+def _interpolate(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Grid | None:
+    repeats = (args[3] if len(args) > 3 else kwargs.get("mode", "nearest")).startswith("nearest")
+    return args[0].grid if repeats and algebra.constant_over(args[0].grid, len(args[0].shape) - 2) else None
+
+
 def _pair(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     return args[0], args[1] if len(args) > 1 else kwargs.get("other")
 

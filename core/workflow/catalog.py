@@ -1,12 +1,11 @@
 """The installed targets, by name."""
 
 import difflib
-import warnings
 from collections.abc import Mapping
 
 from core.backend import BaseManager
 from core.backend.discovery import Plugin, installed_plugins
-from core.errors import PluginError
+from core.errors import PluginError, warn
 
 _HOW_TO_GET = (
     "Each target is a package of its own. Install one with `pip install PATH`, where PATH is a folder under plugins/ "
@@ -18,7 +17,7 @@ def targets() -> Mapping[str, type[BaseManager]]:
     """The manager class of each installed target. One that is broken or in conflict is left out, with a warning."""
     managers, failures = _survey()
     for failure in failures.values():
-        warnings.warn(str(failure), stacklevel=2)
+        warn(failure.cause, failure.remedy, failure.layer)
     return managers
 
 
@@ -56,8 +55,6 @@ def _survey() -> tuple[dict[str, type[BaseManager]], dict[str, PluginError]]:
 
 
 def _managers_of(plugin: Plugin) -> list[type[BaseManager]]:
-    if plugin.failure is not None:
-        raise plugin.failure
     managers = plugin.ask("core_managers")
     for manager in managers:
         if not (isinstance(manager, type) and issubclass(manager, BaseManager) and manager.name):

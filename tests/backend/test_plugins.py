@@ -134,3 +134,17 @@ def test_a_tie_names_both_distributions(install):
     install("acme-rival", RIVAL.replace("HANDLED", "QuantIdentity"))
     with pytest.raises(core.PluginError, match="Input from acme-toy and Rival from acme-rival"):
         core.check(mlp(), "toy", X)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import missing_runtime",
+        RIVAL.replace("HANDLED", "()"),
+        RIVAL.replace("HANDLED", "Special").replace("[Rival]", "1 / 0"),
+    ],
+)
+def test_a_broken_add_on_is_a_warning_for_other_targets(install, source):
+    install("acme-toy", TOY)
+    install("acme-broken", source)
+    assert [(p.layer, p.severity) for p in core.check(mlp(), "toy", X).problems] == [("acme-broken", "warning")]

@@ -4,11 +4,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from models import calibrated, cnn, fixed, images
+from models import Lambda, calibrated, cnn, fixed, images
 from torch import nn
 
 import core
 from core.nn import QuantIdentity, QuantLinear, QuantReLU
+from core.quant import Binary
 
 FAULTY = """
 import torch
@@ -38,6 +39,7 @@ def core_managers():
     ("layer", "rounding", "factor", "power_of_two"),
     [
         ("inp", "floor(x / scale + 0.5)", 1, True),  # differs on exact ties alone
+        ("inp", "floor(x / scale + 0.5)", 1, False),
         ("act", "floor(x / scale + 0.5)", 1, True),
         ("act", "floor(x / scale)", 1, False),
         ("act", "floor(x / scale + 0.49)", 1, False),
@@ -94,7 +96,8 @@ def test_codes_that_float_noise_moves_are_reported_and_not_refused():
     first = QuantLinear(16, 16, bias=False, input_quant=fixed(0.3, 4), weight_quant=fixed(0.07, 3))
     model = nn.Sequential(first, QuantReLU(fixed(2 * 0.3 * 0.07)), QuantLinear(16, 4), QuantIdentity(fixed(0.01)))
     for form in ("qdq", "qoperator"):
-        result = core.export(model, "standard", torch.randn(4, 16), form=form).verification
+        with pytest.warns(UserWarning, match="^1: float noise decides"):
+            result = core.export(model, "standard", torch.randn(4, 16), form=form).verification
         assert not result.exact
         assert result.layers["0"].exact
         assert result.layers["1"].differing > 10
@@ -108,3 +111,44 @@ def test_noise_that_a_batch_norm_magnifies_is_still_noise():
     norm.running_mean.copy_(layer.bias.detach())
     norm.running_var.fill_(1e-2)
     assert not core.export(nn.Sequential(layer, norm), "standard", torch.randn(4, 64)).verification.exact
+
+
+def test_the_first_of_two_faulty_layers_is_named(install):
+    source = FAULTY.format(layer="", rounding="floor(x / scale + 0.5)", factor=1).replace('!= ""', '== ""')
+    install("acme-faulty", source)
+    with pytest.raises(core.VerificationError, match=r"^inp: "):
+        core.export(calibrated(cnn(8), images()), "faulty", images(64))
+
+
+def test_multiplying_by_the_reciprocal_is_float_noise(install):
+    install("acme-faulty", FAULTY.format(layer="0", rounding="round(x * (1 / scale))", factor=1))
+    report = core.check(nn.Sequential(QuantIdentity(fixed(0.037))), "faulty", images())
+    assert [problem.severity for problem in report.problems] == ["warning"]
+
+
+def test_check_warns_where_noise_decides_many_signs():
+    def network(**options):
+        weights = {"weight_quant": Binary(**options), "bias": False}
+        return nn.Sequential(QuantIdentity(Binary()), QuantLinear(64, 64, **weights), QuantIdentity(Binary()))
+
+    (problem,) = core.check(network(), "standard", torch.randn(1, 64)).problems
+    assert (problem.layer, problem.severity, "power_of_two=True" in problem.remedy) == ("2", "warning", True)
+    assert core.check(network(power_of_two=True), "standard", torch.randn(1, 64)).problems == ()
+
+
+def test_a_huge_value_excuses_no_other():
+    mask = torch.tensor([False, False, True])
+    model = Lambda(lambda m, x: m.fc(x).masked_fill(mask, -1e9), fc=QuantLinear(4, 3, input_quant=fixed(0.03)))
+    artifact = core.export(model, "standard", torch.randn(2, 4))
+    model.fc.bias.data += 0.01
+    with pytest.raises(core.VerificationError, match=r"^fc: "):
+        core.verify(model, artifact, [torch.randn(8, 4)])
+
+
+def test_nan_is_never_verified_against_a_number(exported):
+    with pytest.raises(core.VerificationError, match=r"^inp: NaN"):
+        core.verify(*exported, [images() * torch.nan])
+    model = nn.Sequential(nn.BatchNorm1d(2), QuantReLU(fixed(0.1)))
+    model[0].running_var[0] = torch.nan
+    with pytest.raises(core.UnsupportedError, match=r"^0: its `running_var` holds NaN"):
+        core.export(model, "standard", torch.ones(1, 2))

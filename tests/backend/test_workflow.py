@@ -138,7 +138,7 @@ class TestExample:
     def test_a_guess_warns_with_its_shape(self):
         model = nn.Sequential(nn.Flatten(), *mlp())
         model(X.view(4, 2, 3))
-        with pytest.warns(UserWarning, match=r"\(4, 6\).*example=") as caught:
+        with pytest.warns(UserWarning, match=r"\(4, 6\).*\n.*example=") as caught:
             self.shape(model)
         assert caught[0].filename == __file__
 

@@ -21,6 +21,7 @@ from core.nn import QuantLinear, QuantReLU
 def traced(function, batch=4, **modules):
     modules = {"act": QuantReLU(po2(), return_quant_tensor=True), "fc": QuantLinear(6, 6), **modules}
     x = torch.randn(batch, 2, 6)
+    modules["act"](x)
     model = calibrated(Lambda(function, **modules), x)
     with isolated():
         return checked_trace(eval_copy(model), Inputs.bind(model, (x,), {}))
@@ -61,6 +62,7 @@ GENERAL = {
     "keywords": lambda m, x: torch.add(input=m.fc(input=x), other=x),
     "autograd_function": lambda m, x: round_ste(m.fc(x)),
     "input_in_place": lambda m, x: m.fc(x.sub_(1)) + x,
+    "masked_mean": lambda m, x: (y := x - x[x > -9].mean()).view(y.shape[0], -1),
     "augmented": augmented,
     "filled": filled,
     "checked_shape": checked_shape,
@@ -84,6 +86,9 @@ def test_a_trace_equals_its_model_at_any_batch_size(name, batch):
         (lambda m, x: x * 2 if x.shape[0] % 7 == 0 else x, "branches on the batch size"),
         (lambda m, x: torch.stack([m.fc(row) for row in x]), "loops over the batch"),
         (lambda m, x: x / math.sqrt(x.shape[0]), "plain Python"),
+        (lambda m, x: 2 * m.act(x) if len(x) > 64 else m.act(x), "branches on the batch size"),
+        (lambda m, x: m.fc(x) / min(len(x), 64), "plain Python"),
+        (lambda m, x: torch.cat([m.fc(x[i : i + 64]) for i in range(0, x.shape[0], 64)]), "loops over the batch"),
         (lambda m, x: x.view(4, 12), "fails on a batch of 2"),
         (lambda m, x: x.squeeze(), "rank of `squeeze`"),
     ],
@@ -103,6 +108,8 @@ def through_a_view(m, x):
     ("function", "message"),
     [
         (lambda m, x: x if x.sum() > 0 else -x, r"`__bool__`.*test_tracer.py, line \d+.*\n.*torch.where"),
+        (lambda m, x: x / 100 if x[x > 20].numel() else x, "`numel`"),
+        (lambda m, x: x / 100 if len(torch.where(x > 20)[0] + 1) else x, "`__len__`"),
         (lambda m, x: x / m.act(x).max().item(), "`item`"),
         (lambda m, x: torch.from_numpy(x.numpy()), "`numpy`"),
         (lambda m, x: x + torch.randn_like(x), "random numbers"),
@@ -142,3 +149,23 @@ def test_hooks_are_part_of_the_model():
     trace, _ = traced(lambda m, x: m.fc(x), fc=fc)
     with torch.no_grad():
         assert torch.equal(trace.run_graph(trace.example)[0], fc(*trace.example.tensors))
+
+
+class Closures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm, self.features = QuantLinear(6, 6), nn.BatchNorm1d(6), {}
+        self.shortcut = lambda x, norm=self.norm: norm(x) + self.norm(x)
+        self.fc.register_forward_hook(lambda layer, args, y: self.features.update(fc=y))
+
+    def forward(self, x):
+        return self.fc(x).relu() + self.shortcut(x), self.features["fc"]
+
+
+def test_functions_that_mention_the_model_follow_its_copy():
+    model, x = Closures(), torch.randn(4, 6)
+    kept = model(x)[1]
+    with isolated():
+        trace, _ = checked_trace(eval_copy(model), Inputs.bind(model, (x,), {}))
+        assert (model.features["fc"] is kept, model.norm.num_batches_tracked) == (True, 2)
+        torch.testing.assert_close(trace.run_graph(trace.example.replace([-x])), list(model.eval()(-x)))

@@ -7,7 +7,7 @@ from torch import nn
 import core
 from core import QuantTensor
 from core import nn as qnn
-from core.quant import Int, IntBias
+from core.quant import Binary, Int, IntBias
 
 SHAPES = {"Linear": (2, 3, 4), "Conv1d": (2, 4, 9), "MaxPool1d": (2, 4, 9)}
 
@@ -136,6 +136,7 @@ def test_quant_weight_follows_the_layers_own_input_quant_after_loading():
         (qnn.QuantLinear(2, 2, bias_quant=IntBias(), weight_quant=None), torch.ones(2), r"^0: .*weight's scale"),
         (qnn.QuantReLU(Int(4, per_channel=True), channels=3), torch.ones(1, 2), r"^0\.act_quant: it has 3 scales"),
         (qnn.QuantIdentity(), torch.ones(2, dtype=torch.uint8), r"^0: .*uint8.*\n.*float"),
+        (qnn.QuantEltwiseAdd(), [torch.ones(2)] * 2, r"^0: .*two tensors"),
         (qnn.QuantCat(), torch.ones(2), r"^0: .*list"),
     ],
 )
@@ -168,3 +169,39 @@ def test_quantizers_can_be_assigned_and_shared():
     second.weight_quant = Int(2)
     assert second.input_quant is first.act_quant
     assert (second.quant_weight().bit_width, second.weight_quant.training) == (2, False)
+
+
+@pytest.mark.parametrize("slot", ["act_quant", "weight_qaunt"])
+def test_a_slot_that_the_layer_lacks_cannot_be_assigned(slot):
+    with pytest.raises(core.ConfigError, match=f"no `{slot}`"):
+        setattr(qnn.QuantLinear(2, 2), slot, Int(4))
+
+
+def test_binary_weights_do_not_grow_for_a_bias():
+    layer = qnn.QuantLinear(64, 2, weight_quant=Binary(), input_quant=fixed(1 / 64), bias_quant=IntBias(4))
+    assert layer.quant_weight().scale == layer.weight.abs().mean()
+
+
+def test_quant_bias_is_right_after_calibration_and_asks_after_loading():
+    model = cnn()
+    core.calibrate(model, [100 * images(), images()], progress=False)
+    after_calibration = model.head.quant_bias().codes()
+    model.eval()(images())
+    assert torch.equal(model.head.quant_bias().codes(), after_calibration)
+    model.load_state_dict(calibrated(cnn(), images()).state_dict())
+    with pytest.raises(core.ConfigError, match="Run the model once"):
+        model.head.quant_bias()
+
+
+def test_a_layer_of_ones_own_gets_a_weight_quantizer_for_its_weight():
+    class Gain(qnn.QuantLayer):
+        def __init__(self):
+            super().__init__(input_quant=fixed(0.5), return_quant_tensor=True)
+            self.weight = nn.Parameter(torch.tensor([-7.0, 14.0]))
+            self.weight_quant = Int(4, per_channel=True)
+
+        def compute(self, x):
+            return x * self.weight_quant(self.weight)
+
+    y = Gain().eval()(torch.ones(1, 2))
+    assert (y.codes().tolist(), y.scale.tolist()) == ([[-14, 14]], [0.5, 1.0])

@@ -1,7 +1,9 @@
+import ast
 import importlib
 import importlib.resources
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,3 +30,13 @@ def test_every_listed_name_exists(name):
 @pytest.mark.parametrize("package", ["core", "core_plugin_standard"])
 def test_packages_are_marked_as_typed(package):
     assert (importlib.resources.files(package) / "py.typed").is_file()
+
+
+def test_the_plugin_imports_only_public_names_of_the_core():
+    sources = Path(importlib.import_module("core_plugin_standard").__file__).parent.rglob("*.py")
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "core"]
+    assert imports
+    for node in imports:
+        assert node.module in PUBLIC
+        assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import core
-from core.nn import QuantEltwiseAdd, QuantIdentity, QuantReLU
-from core.quant import AbsMax, AbsMean, Int, MinMax, Percentile
+from core.nn import QuantEltwiseAdd, QuantIdentity, QuantLinear, QuantReLU
+from core.quant import MSE, AbsMax, AbsMean, Int, Learned, MeanSigma, MinMax, Percentile
 
 
 def scale_after(batches, rule=AbsMax, layer=None):
@@ -56,7 +56,7 @@ def test_models_with_several_inputs(batch, scale):
     assert model.add.output_quant.eval()(X).scale == scale
 
 
-@pytest.mark.parametrize("rule", [None, AbsMax, AbsMean, MinMax, Percentile(95)])
+@pytest.mark.parametrize("rule", [None, AbsMax, AbsMean, Learned, MeanSigma, MinMax, Percentile(95)])
 def test_statistics_cover_all_batches_in_any_order(rule):
     batches = [torch.randn(3000) * gain for gain in (1, 100, 0.01)]
     whole = scale_after([torch.cat(batches)], rule)
@@ -71,13 +71,25 @@ def test_more_data_than_is_kept_gives_exact_extremes_and_close_percentiles():
     assert scale_after(batches, Percentile(95)) * 127 == pytest.approx(1.5, rel=0.01)
 
 
-@pytest.mark.parametrize("rule", [None, AbsMax])
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("rule", [MSE(), Percentile(), Percentile(100), AbsMean(), MeanSigma()])
+def test_heavy_tails_give_the_scale_of_all_the_data(rule, per_channel):
+    data = torch.distributions.StudentT(3.0).sample((60_000, 64)).relu()
+    spec = Int(8, scale=rule, per_channel=per_channel, signed=False)
+    layer, whole = QuantIdentity(spec, channels=64), QuantLinear(60_000, 64, weight_quant=spec)
+    whole.weight.data = data.T
+    core.calibrate(layer, data.split(7000), progress=False)
+    found, expected = layer.eval().act_quant(data[:1]).scale, whole.quant_weight().scale
+    torch.testing.assert_close(found.flatten(), expected.flatten(), rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("rule", [None, AbsMax, Learned(0.1)])
 def test_calibrating_again_gives_the_new_scales(rule):
     layer, x = QuantIdentity(Int(8, scale=rule)), torch.randn(500)
     scale_after([100 * x], layer=layer)
     for parameter in layer.parameters():
         parameter.data += 1
-    assert scale_after([x], layer=layer) == scale_after([x], rule)
+    assert scale_after([x], layer=layer) == scale_after([x], rule) < 0.05
 
 
 def test_training_keeps_a_calibrated_scale():
@@ -100,6 +112,7 @@ def interrupted():
         (lambda: [], core.CalibrationError, "no data"),
         (lambda: [images(0)], core.CalibrationError, "no data"),
         (lambda: [9 * images(), {"pixels": images()}], core.ConfigError, "does not fit `forward`"),
+        (lambda: (images(), torch.zeros(8)), core.CalibrationError, r"batch 1, of \(8,\)"),
         (lambda: None, core.ConfigError, "list of batches"),
         (interrupted, KeyboardInterrupt, None),
     ],
@@ -124,7 +137,8 @@ def test_only_scales_change():
         lambda m, x: m.act(m.norm(x.mul_(2))), norm=nn.BatchNorm1d(1), act=QuantReLU(), idle=QuantReLU().eval()
     )
     x = X.clone()
-    core.calibrate(model, [x], progress=False)
+    with pytest.warns(UserWarning, match=r"no data reached idle\.act_quant"):
+        core.calibrate(model, [x], progress=False)
     assert (model.norm.num_batches_tracked, model.norm.training, model.idle.training) == (0, True, False)
     assert (model.act.act_quant.calibrated, model.idle.act_quant.calibrated) == (True, False)
     assert torch.equal(x, X)

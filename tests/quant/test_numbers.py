@@ -70,6 +70,7 @@ def test_other_float_types_give_the_codes_of_wide_arithmetic(dtype, bits):
     assert y.dtype == y.value.dtype == dtype
     assert torch.equal(y.codes(), expected)
     assert torch.equal(y.view(2, -1).relu().codes(), expected.view(2, -1).relu())
+    assert dtype == torch.float64 or y.float().is_valid
     y.value.sum().backward()
     assert all(tensor.grad.isfinite().all() for tensor in (x, *layer.parameters()))
 

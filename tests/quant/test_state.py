@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.utils.checkpoint
 from models import calibrated, cnn, images, po2
+from stored import network
 from torch import nn
 
 import core
@@ -79,10 +81,10 @@ def test_a_float_checkpoint_loads_strictly_and_leaves_scales_uncalibrated():
 
 def test_a_4_bit_checkpoint_does_not_load_into_an_8_bit_model_until_the_remedy_is_followed():
     state, model = calibrated(cnn(4), images()).state_dict(), cnn(8)
-    before = model.conv.weight.clone()
+    before = copy.deepcopy(model.state_dict())
     with pytest.raises(core.ConfigError, match=r"conv\.weight_quant: .*bits=4.*bits=8") as caught:
         model.load_state_dict(state, strict=False)
-    assert torch.equal(model.conv.weight, before)
+    assert same_state(model.state_dict(), before)
     model.load_state_dict(eval(caught.value.remedy.split("`")[1], {"state": state}))
     assert torch.equal(model.conv.weight, state["conv.weight"])
 
@@ -150,6 +152,47 @@ def test_round_trips(again, steps):
     assert torch.equal(twin(x), model(x))
 
 
+def test_a_partial_load_keeps_the_scales_and_reports_them_missing():
+    model, x = calibrated(cnn(), images()), images()
+    before = model(x)
+    result = model.load_state_dict({"head.bias": model.head.bias.detach()}, strict=False)
+    assert "act.act_quant.scale" in result.missing_keys
+    assert torch.equal(model(x), before)
+
+
+def test_a_shared_quantizer_survives_safetensors(tmp_path):
+    def build():
+        first = QuantReLU()
+        return nn.Sequential(first, QuantLinear(6, 2, input_quant=first.act_quant))
+
+    model, twin, x = calibrated(build(), images()), build(), images()
+    safetensors.torch.save_model(model, tmp_path / "model")
+    safetensors.torch.load_model(twin, tmp_path / "model")
+    twin[1].load_state_dict(model[1].state_dict())
+    assert torch.equal(twin.eval()(x), model(x))
+
+
+def test_averages_of_state_dicts():
+    model, x = cnn(), images()
+    average = copy.deepcopy(model).eval()
+    state = train(model, [x]).state_dict()
+    for value, new in zip(average.state_dict().values(), state.values(), strict=True):
+        value.copy_(0.999 * value + 0.001 * new)
+    assert average.act.act_quant.calibrated
+    average.load_state_dict({key: 0.9 * value + 0.1 * value for key, value in state.items()})
+    assert torch.equal(average(x), model.eval()(x))
+
+
+def test_gradient_checkpointing_changes_neither_scales_nor_gradients():
+    plain = train(cnn(power_of_two=False), [images()])
+    plain.zero_grad()
+    checkpointed, x = copy.deepcopy(plain), 5 * images()
+    plain(x).sum().backward()
+    torch.utils.checkpoint.checkpoint(checkpointed, x, use_reentrant=False).sum().backward()
+    assert same_state(checkpointed.state_dict(), plain.state_dict())
+    assert torch.equal(checkpointed.head.weight.grad, plain.head.weight.grad)
+
+
 def test_a_moving_average_of_the_model_can_be_evaluated():
     model, x = cnn(), images()
     average = torch.optim.swa_utils.AveragedModel(model)
@@ -159,8 +202,6 @@ def test_a_moving_average_of_the_model_can_be_evaluated():
 
 @pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("checkpoints/v*")), ids=lambda path: path.name)
 def test_files_of_every_format_version_still_open(folder):
-    from stored import network
-
     expected = safetensors.torch.load_file(folder / "expected.safetensors")
     model = network()
     model.load_state_dict(safetensors.torch.load_file(folder / "state.safetensors"))

@@ -5,19 +5,22 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from random_networks import Branches
 from torch import nn
 
 import core
 from core import nn as qnn
-from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, MeanSigma, Percentile, Ternary
+from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, MeanSigma, MinMax, Percentile, Ternary
 
 
 def network():
     """Every kind of quantizer and scale rule. Files of earlier versions must load into it, so do not change it."""
     return nn.Sequential(
-        qnn.QuantIdentity(Int(8, symmetric=False), return_quant_tensor=True),
+        qnn.QuantIdentity(Int(8, symmetric=False, scale=MinMax()), return_quant_tensor=True),
         qnn.QuantConv2d(1, 3, 2, weight_quant=Int(4, per_channel=True), bias_quant=IntBias(16)),
         qnn.QuantReLU(Int(4, power_of_two=True)),
+        Branches(nn.Identity(), qnn.QuantTanh(), qnn.QuantEltwiseAdd(input_quant=Int(6))),
+        Branches(nn.Identity(), qnn.QuantSigmoid(), qnn.QuantCat(3, output_quant=Int(6))),
         qnn.QuantMaxPool2d(2, stride=1),
         qnn.QuantAvgPool2d(2, stride=1, output_quant=Int(6, per_channel=True, scale=Percentile(99)), channels=3),
         qnn.QuantAdaptiveAvgPool2d((2, 3), output_quant=Int(8, scale=MeanSigma())),

@@ -44,12 +44,18 @@ KEEP_THE_GRID = {
     "relu_in_place_option": nn.ReLU(inplace=True),
     "max_pool": nn.MaxPool2d(2),
     "max_pool_with_indices": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
+    "pad": nn.ZeroPad2d((0, 1, 2, 0)),
+    "reflect": nn.ReflectionPad2d(1),
+    "upsample": nn.Upsample(scale_factor=2),
     "dropout": nn.Dropout().eval(),
     "detach": lambda x: x.detach().clone().to("cpu"),
 }
 LEAVE_THE_GRID = {
     "mean": lambda x: x.mean(),
     "mean_over": lambda x: torch.mean(x, dim=(2, 3)),
+    "pad_with_a_number": nn.ConstantPad2d(1, 0.1),
+    "bilinear": nn.Upsample(scale_factor=2, mode="bilinear"),
+    "format": lambda x: torch.tensor(float(f"{x[0, 0, 0, 0]:.2f}")),
     "sigmoid": torch.sigmoid,
     "add_number": lambda x: 0.1 + x,
     "subtract_from_number": lambda x: 1 - x,

@@ -1,12 +1,9 @@
 """Has torch's exporter write a lowered model, with a name on each site's result."""
 
-import contextlib
 import itertools
-import logging
 import re
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -17,6 +14,7 @@ from torch import Tensor, fx, nn
 from core.backend.lowered import REWRITE_REMEDY, LoweredModel, first_line
 from core.backend.onnx.cleanup import simplify
 from core.errors import ConfigError, CoreError, UnsupportedError
+from core.graph.isolation import quiet
 
 BATCH = "batch"
 
@@ -49,7 +47,7 @@ def export_graph(lowered: LoweredModel, options: dict[str, Any]) -> ir.Model:
         batch = torch.export.Dim(BATCH)
         options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
     try:
-        with _quiet():
+        with quiet("torch.onnx", "onnxscript"):
             program = torch.onnx.export(_Exposed(lowered).eval(), inputs, dynamo=True, **options)
     except Exception as error:
         raise _explained(error, lowered) from error
@@ -97,18 +95,6 @@ def _require_as_asked(model: ir.Model, lowered: LoweredModel, opset: int) -> Non
     for value, batched in zip(model.graph.inputs, lowered.batched, strict=True):
         if batched and value.shape is not None and isinstance(value.shape[0], int):
             raise UnsupportedError("an operator in the model fixes the batch size.", "Pass `dynamic_batch=False`.")
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Holds back the exporter's notes on its own internals, on which a user cannot act."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield
 
 
 def _explained(error: BaseException, lowered: LoweredModel) -> CoreError:

@@ -131,7 +131,7 @@ class ONNXBaseManager(BaseManager):
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
         """Executes the file node by node. Override this with the real consumer where one can be installed."""
-        added = [each for each, _ in self._registry.added("core_placeholders", "placeholders")]
+        added = [each for each, _ in self._registry.added["core_placeholders"]]
         return run_nodes(model, inputs, [*self.placeholders, *added])
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ def core_managers() -> list[type[BaseManager]]:
     return [StdONNXManager]
 
 
+# The manager lists these too, so that a subclass under another name inherits them. The core counts them once.
 @hookimpl
 def core_handlers(target: str) -> Sequence[type[BaseHandler]]:
     return StdONNXManager.handlers if target == StdONNXManager.name else []

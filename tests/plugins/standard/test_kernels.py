@@ -32,6 +32,12 @@ FUSED = {
     "binary_input_and_weights": lambda: [
         conv(input_quant=Binary(), weight_quant=Binary(power_of_two=True), output_quant=po2())
     ],
+    "padded_and_upsampled_input": lambda: [
+        QuantIdentity(po2(), return_quant_tensor=True),
+        nn.ZeroPad2d((0, 1, 0, 1)),
+        nn.Upsample(scale_factor=2),
+        conv(input_quant=None, output_quant=po2()),
+    ],
     "linear_of_rank_4": lambda: [linear(), QuantReLU(po2(4))],
     "linear_before_a_float_relu": lambda: [linear(), nn.ReLU()],
     "linear_with_a_zero_point_for_each_channel": lambda: [linear(weight_quant=po2(symmetric=False, per_channel=True))],
@@ -104,6 +110,14 @@ TRAPS = {
         Lambda(
             lambda m, x: m.add(x, x.flip(-1)),
             add=QuantEltwiseAdd(input_quant=fixed(1 / 16), output_quant=odd_zero_point(1 / 8)),
+        )
+    ],
+    "add_of_far_apart_scales": lambda: [
+        Lambda(
+            lambda m, x: m.add(m.coarse(30 * x), m.fine(x.flip(-1) / 2**15)),
+            coarse=QuantIdentity(fixed(1.0)),
+            fine=QuantIdentity(fixed(2**-16)),
+            add=QuantEltwiseAdd(output_quant=fixed(2.0)),
         )
     ],
     "odd_zero_point_after_pool": lambda: [

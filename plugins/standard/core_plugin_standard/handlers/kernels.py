@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from core import Grid
 from core.backend import Site
 from core.nn import QuantActivation
 from core_plugin_standard.storage import Constant, Floats
@@ -28,9 +27,11 @@ _TRANSPARENT_FUNCTIONS = {
 }
 
 
-def input_reason(grid: Grid | None) -> Reason | None:
+def input_reason(site: Site) -> Reason | None:
+    grid, producer = site.input_grids[0], site.producers[0]
     if grid is None:
-        return "its input is not quantized", "Give it `input_quant=Int(8)`, or put a quantized activation before it."
+        origin = "" if producer is None else f", from `{producer.key}`,"
+        return f"its input{origin} lies on no grid", "Give it `input_quant=Int(8)`."
     if grid.bits > 8:
         return f"its input has {grid.bits} bits", "Quantize the input to 8 bits or fewer, with `input_quant=Int(8)`."
     if not grid.per_tensor:
@@ -51,10 +52,14 @@ def output_reason(site: Site) -> Reason | None:
     while following is not None and not following.quantizes and _is_transparent(following):
         following = following.next
     if following is None or following.output_grid is None or not following.quantizes or not _is_transparent(following):
-        remedy = "Follow it with a QuantReLU, or give it `output_quant=Int(8)`."
         if following is not None and isinstance(following.layer, nn.BatchNorm1d | nn.BatchNorm2d):
-            remedy = "Give it `output_quant=Int(8)`, or leave out the batch norm and follow it with a QuantReLU."
-        return "its output does not go straight to one quantizer", remedy
+            return "a batch norm reads its float output", "Give it `output_quant=Int(8)`, or leave out the batch norm."
+        if following is not None:
+            return f"`{following.key}` computes on its float output", "Give it `output_quant=Int(8)`."
+        return (
+            "its output does not go to one quantizer alone",
+            "Follow it with a QuantReLU, or give it `output_quant=Int(8)`.",
+        )
     grid = following.output_grid
     if grid.kind != "int" or grid.bits > 8 or not grid.per_tensor or grid.rounding != "half_even":
         remedy = "Quantize the output with `Int`: 8 bits or fewer, one scale and `half_even` rounding."

@@ -40,7 +40,7 @@ class _MatrixHandler(ONNXBaseHandler):
         weight_grid = layer.quant_weight(grid).grid
         self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=True)
         is_conv = not isinstance(layer, QuantLinear)
-        reasons = [input_reason(grid), weight_reason(self.weight, needs_one_zero_point=is_conv)]
+        reasons = [input_reason(site), weight_reason(self.weight, needs_one_zero_point=is_conv)]
         if grid is None or any(reasons):
             return [*reasons, _FLOAT_BIAS if bias is not None and layer.bias_quant is None else None]
         assert isinstance(self.weight, Constant)
@@ -57,7 +57,8 @@ class _MatrixHandler(ONNXBaseHandler):
     def _warn_of(self, reasons: list[Reason | None]) -> None:
         if found := [reason for reason in reasons if reason is not None]:
             causes, remedies = zip(*found, strict=True)
-            self.warn(f"it will not run as one integer kernel, because {', and '.join(causes)}.", " ".join(remedies))
+            because = ", and ".join(causes)
+            self.warn(f"part or all of it runs in float, outside an integer kernel, as {because}.", " ".join(remedies))
 
 
 def _bias_codes(layer: Layer, input_grid: Grid, scale: Tensor) -> Tensor | None:

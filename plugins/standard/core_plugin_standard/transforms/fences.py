@@ -21,6 +21,8 @@ from core_plugin_standard.transforms.patterns import (
 _SEEN_THROUGH = CLAMPS | SELECTIONS | {"Slice", "Identity", "Dropout", "Cast", "Expand"}
 # Their integer kernels round after adding the output's zero point, which moves ties if it is odd.
 _EXACT_WITH_EVEN_ZERO_POINT = {"Add", "Mul", "Concat", "Sigmoid", "AveragePool"}
+# QLinearAdd folds the zero points into one float32 term, which loses the finest input's bits at 2^16.
+_MAX_ADD_RATIO = 2**12
 
 
 class FenceInexactFusions(ir.passes.InPlacePass):
@@ -51,10 +53,15 @@ def _fuses_inexactly(quantize: ir.Node) -> bool:
         return False
     if node.op_type == DQ:
         return not all(np.array_equal(constant(node, index), constant(quantize, index)) for index in (1, 2))  # type: ignore[arg-type]
-    if not any(code_type(_origin(node, index)) for index in range(len(node.inputs))):
+    origins = [_origin(node, index) for index in range(len(node.inputs))]
+    if not any(map(code_type, origins)):
         return False
     zero_point = constant(quantize, 2)
     if node.op_type not in _EXACT_WITH_EVEN_ZERO_POINT or zero_point is None or (zero_point % 2).any():
+        return True
+    scales = [constant(each, 1) for each in (quantize, *origins) if each is not None and each.op_type in (Q, DQ)]
+    sizes = [float(size) for scale in scales if scale is not None for size in scale.flat]
+    if node.op_type == "Add" and max(sizes) > _MAX_ADD_RATIO * min(sizes):
         return True
     # The kernel multiplies by the reciprocal of the window's area, which is exact only for a power of two.
     return math.prod(node.attributes.get_ints("kernel_shape", ())).bit_count() != 1
