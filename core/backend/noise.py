@@ -17,11 +17,12 @@ from core.tensor.nesting import map_leaves
 from core.tensor.quant_tensor import exact
 
 EPSILON = torch.finfo(torch.float32).eps
-DRAWS = 3  # each is used with both signs, so that one gets past a ReLU
+DRAWS = 2  # each is used with both signs, so that one gets past a ReLU
 _DISTURBANCE = 8 * EPSILON
 _SAFETY = 4
-# One element's few draws can all come out small, so it gets a wide margin, up to the tensor's largest change.
-_ELEMENT_SAFETY = 256
+# One element's few draws can all come out small, so it goes by the largest change among its peers. Values far larger
+# than it, such as a mask's -1e9, are no peers. The smallest 1% count as if they were as large as the next.
+_PEER_RATIO = 1024
 # A change beyond this share of the largest value is a jump, as in argmax. It excuses its own element only.
 _JUMP = 1e-3
 # Executors approximate these to an absolute error, however small the result.
@@ -62,10 +63,14 @@ def tolerance(value: Tensor, disturbed: Sequence[Tensor]) -> Tensor:
     change = change.nan_to_num(0.0, 0.0, 0.0)
     if not value.is_floating_point() or not value.numel():
         return change
-    smooth = change <= _JUMP * value.nan_to_num(0.0, 0.0, 0.0).abs().max()
-    return torch.maximum(
-        change * (1 + _DISTURBANCE), (_ELEMENT_SAFETY * change).clamp(max=_SAFETY * (change * smooth).max())
-    )
+    size = value.nan_to_num(0.0, 0.0, 0.0).abs().flatten().double()
+    smooth = change.flatten() * (change.flatten() <= _JUMP * size.max())
+    nonzero = size[size > 0]
+    small = nonzero.kthvalue(len(nonzero) // 100 + 1).values if len(nonzero) else 0.0
+    ordered, order = size.sort()
+    last_peer = torch.searchsorted(ordered, size.clamp(min=small) * _PEER_RATIO, right=True) - 1
+    among_peers = smooth[order].cummax(0).values[last_peer].view(value.shape)
+    return torch.maximum(change * (1 + _DISTURBANCE), _SAFETY * among_peers)
 
 
 def _is_approximated(site: Site) -> bool:

@@ -14,13 +14,13 @@ from core.tensor.quant_tensor import exact
 
 
 class _MergeLayer(QuantLayer):
-    """The subclass's `forward` does the joining, and `compute` is left nothing to do."""
+    """The subclass's `forward` does the joining, and `compute` gets the joined tensor."""
 
     def compute(self, x: Value) -> Value:
         return x
 
     def _finish(self, joined: Value, inputs: Sequence[Value]) -> Value:
-        return self._leave(joined, functools.reduce(torch.promote_types, [x.dtype for x in inputs]))
+        return self._leave(self.compute(joined), functools.reduce(torch.promote_types, [x.dtype for x in inputs]))
 
 
 @strict_options

@@ -8,8 +8,8 @@ from models import Lambda, calibrated, cnn, fixed, images
 from torch import nn
 
 import core
-from core.nn import QuantIdentity, QuantLinear, QuantReLU
-from core.quant import Binary
+from core.nn import QuantConv2d, QuantIdentity, QuantLinear, QuantReLU
+from core.quant import Binary, Int
 
 FAULTY = """
 import torch
@@ -152,3 +152,10 @@ def test_nan_is_never_verified_against_a_number(exported):
     model[0].running_var[0] = torch.nan
     with pytest.raises(core.UnsupportedError, match=r"^0: its `running_var` holds NaN"):
         core.export(model, "standard", torch.ones(1, 2))
+
+
+def test_no_element_of_a_large_float_output_fails_by_chance():
+    conv = QuantConv2d(3, 32, 3, padding=1, input_quant=fixed(0.3, 4), weight_quant=Int(2), bias=False)
+    model = Lambda(lambda m, x: (y := m.conv(x), y.relu(), y + m.mix(y)), conv=conv, mix=nn.Conv2d(32, 32, 1))
+    artifact = core.export(model, "standard", torch.randn(1, 3, 32, 32))
+    assert not core.verify(model, artifact, [torch.randn(64, 3, 32, 32)]).exact
