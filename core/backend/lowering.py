@@ -93,5 +93,5 @@ def _bias_problems(site: Site, layer: WeightedLayer) -> Iterator[Problem]:
         bias = layer.quant_bias(site.input_grids[0])
         if ((bias.value - layer.bias).abs() > bias.scale + 1e-6 * layer.bias.abs()).any():
             message = f"its bias does not fit in {bias.bit_width} bits at this weight scale, and is clipped."
-            remedy = "Give IntBias more bits. A binary weight, or one with a `Fixed` scale, cannot widen."
+            remedy = "Give IntBias more bits. A `Binary` weight, or one with a `Fixed` scale, cannot widen."
             yield Problem(site.name, message, remedy, "warning")

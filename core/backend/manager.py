@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from core._options import reject_unknown
+from core._options import reject_unknown, require
 from core.backend.artifact import Artifact
 from core.backend.files import PathLike, require_writable
 from core.backend.handler import BaseHandler
@@ -49,6 +49,7 @@ class BaseManager(ABC):
     def __init__(self, *, dynamic_batch: bool | None = None, **unknown: Any) -> None:
         reject_unknown(f"target '{self.name}'", unknown, ["dynamic_batch"])
         if dynamic_batch is not None:
+            require(isinstance(dynamic_batch, bool), self, "dynamic_batch", dynamic_batch, "True or False")
             self.dynamic_batch = dynamic_batch
 
     @abstractmethod

@@ -85,11 +85,8 @@ class FixedQuantizer(RuleQuantizer):
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         shape = self.form.scale_shape(x, self)
-        scale = (
-            torch.tensor(self.rule.values, dtype=x.dtype, device=x.device)
-            .expand(self.form.channels or 1)
-            .reshape(shape)
-        )
+        values = torch.tensor(self.rule.values, dtype=x.dtype, device=x.device)
+        scale = values.expand(self.form.channels or 1).reshape(shape)
         zero_point = None if self.form.symmetric else torch.full_like(scale, float(self.rule.zero_point or 0))
         return self.form.grid(scale, zero_point)
 

@@ -86,6 +86,8 @@ def test_options_reach_the_exporter():
     ("options", "message"),
     [
         ({"opset_version": 13}, "opset_version=18"),
+        ({"opset_version": "18"}, "opset_version=18"),
+        ({"dynamic_batch": "no"}, "True or False"),
         ({"opset": 18}, "Did you mean `opset_version`"),
         ({"dynamo": False}, "dynamo"),
         ({"dynamic_axes": {"input": {1: "width"}}}, "dynamic_batch"),

@@ -10,7 +10,7 @@ import torch
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
-from core._options import reject_unknown, suggestion
+from core._options import is_whole, reject_unknown, suggestion
 from core.backend.artifact import Artifact
 from core.backend.files import PathLike
 from core.backend.lowered import LoweredModel, first_line
@@ -63,8 +63,8 @@ class ONNXBaseManager(BaseManager):
         self._initializers_as_inputs = options.pop("keep_initializers_as_inputs", False)
         self._check_file = options.pop("enable_onnx_checker", True)
         opset = options.pop("opset_version", None) or self.opset_version
-        if opset < _OLDEST_OPSET:
-            raise ConfigError(f"torch cannot write opset {opset}.", f"Pass `opset_version={_OLDEST_OPSET}` or later.")
+        if not is_whole(opset) or opset < _OLDEST_OPSET:
+            raise ConfigError(f"torch cannot write opset {opset!r}.", f"Pass `opset_version={_OLDEST_OPSET}` or later.")
         self._options = {"opset_version": opset, "optimize": False, "verbose": False, **options}
 
     @classmethod
