@@ -39,7 +39,7 @@ FUSED = {
         conv(input_quant=None, output_quant=po2()),
     ],
     "linear_of_rank_4": lambda: [linear(), QuantReLU(po2(4))],
-    "linear_before_a_float_relu": lambda: [linear(), nn.ReLU()],
+    "linear_before_a_float_relu": lambda: [nn.Flatten(0, 2), linear(), nn.ReLU(), QuantIdentity(po2(rounding="floor"))],
     "linear_with_a_zero_point_for_each_channel": lambda: [linear(weight_quant=po2(symmetric=False, per_channel=True))],
 }
 
@@ -102,10 +102,10 @@ def odd_zero_point(scale):
 
 # A default session would rewrite each of these into something else.
 TRAPS = {
-    "two_quantizers_in_a_row": lambda: [QuantIdentity(fixed(1 / 8)), nn.Flatten(), QuantIdentity(fixed(1 / 32))],
+    "two_quantizers_in_a_row": lambda: [QuantIdentity(fixed(1 / 8)), QuantIdentity(fixed(1 / 32))],
     "float_convolution": lambda: [QuantIdentity(po2()), nn.Conv2d(2, 4, 3), nn.ReLU(), QuantIdentity(po2())],
     "float_linear": lambda: [QuantIdentity(po2()), nn.Flatten(), nn.Linear(72, 8), QuantIdentity(po2())],
-    "softmax": lambda: [QuantIdentity(po2()), nn.Softmax(-1), QuantIdentity(fixed(1 / 512, signed=False))],
+    "softmax": lambda: [QuantIdentity(po2()), nn.Softmax(-1), QuantIdentity(fixed(0.003, signed=False))],
     "odd_zero_point_after_add": lambda: [
         Lambda(
             lambda m, x: m.add(x, x.flip(-1)),
