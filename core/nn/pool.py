@@ -1,4 +1,4 @@
-"""Pooling layers. Each computes what its torch layer does; an average is rounded only by an `output_quant`."""
+"""Pooling layers. Each computes what its torch layer does; only an `output_quant` rounds or truncates."""
 
 import math
 

@@ -2,7 +2,7 @@
 
 from core.quant.quantizer import Quantizer
 from core.quant.scale_rules import MSE, AbsMax, AbsMean, Fixed, Learned, MeanSigma, MinMax, Percentile
-from core.quant.specs import Binary, Int, IntBias, Ternary
+from core.quant.specs import Binary, Int, IntBias, Ternary, Trunc
 
 __all__ = [
     "MSE",
@@ -18,4 +18,5 @@ __all__ = [
     "Percentile",
     "Quantizer",
     "Ternary",
+    "Trunc",
 ]

@@ -9,6 +9,7 @@ from core._options import is_whole, require, strict_options
 from core.errors import ConfigError
 from core.kernels import ROUNDING
 from core.quant.format import Format, Role
+from core.quant.narrowing import TruncQuantizer
 from core.quant.quantizer import Quantizer
 from core.quant.quantizers import BiasQuantizer, FixedQuantizer, FollowingQuantizer, TrackingQuantizer
 from core.quant.scale_rules import AbsMax, AbsMean, Fixed, Learned, MinMax, ScaleRule, as_rule
@@ -124,6 +125,26 @@ class IntBias(Spec):
         if role.kind != "bias":
             raise ConfigError("IntBias quantizes only a bias.", f"Use `Int({self.bits})` here.", role.name)
         return BiasQuantizer(int(self.bits))
+
+
+@strict_options
+@attrs.frozen
+class Trunc(Spec):
+    """Drops low bits from a QuantTensor until `bits` are left, as a shift to the right does. The scale grows to match.
+
+    The width that it starts from is that of the input's format, whatever the values. As the `output_quant` of an
+    average pool, it makes the pool that hardware builds: a sum and a shift.
+    """
+
+    bits: int
+
+    def __attrs_post_init__(self) -> None:
+        require(is_whole(self.bits) and 1 <= self.bits <= 32, self, "bits", self.bits, "a whole number from 1 to 32")
+
+    def build(self, role: Role) -> Quantizer:
+        if role.kind != "activation":
+            raise ConfigError(f"a {role.kind} has no bits to drop yet.", f"Use `Int({self.bits})` here.", role.name)
+        return TruncQuantizer(int(self.bits))
 
 
 def _fixed_part(rule: ScaleRule | None) -> Fixed | None:

@@ -1,10 +1,13 @@
 """The set of values that a quantized tensor can take."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
 from core._options import is_whole, require
+from core.function import round_ste
 from core.kernels import ROUNDING, fake_binarize, fake_quantize, wide_dtype
 
 
@@ -22,6 +25,8 @@ class Grid:
         rounding: `half_even`, `half_up`, `half_away`, `floor`, `ceil` or `to_zero`.
         kind: For `int`, `code = clamp(round(x / scale) + zero_point)`. For `binary`, the code is +1 where `x >= 0`,
             else -1.
+        shift: Set where low bits are dropped from integers. `x` then lies on the step `scale / 2**shift`, and is first
+            rounded to the nearest such step, so that float noise cannot decide a code.
     """
 
     scale: Tensor
@@ -31,12 +36,23 @@ class Grid:
     zero_point: Tensor | None = None
     rounding: str = "half_even"
     kind: str = "int"
+    shift: int | None = None
 
     def __attrs_post_init__(self) -> None:
         require(isinstance(self.scale, Tensor), self, "scale", self.scale, "a tensor")
         require(is_whole(self.bits) and self.bits > 0, self, "bits", self.bits, "a positive whole number")
         require(self.rounding in ROUNDING, self, "rounding", self.rounding, "a rounding mode of `Int`")
         require(self.kind in ("int", "binary"), self, "kind", self.kind, "'int' or 'binary'")
+        holds = self.shift is None or (is_whole(self.shift) and self.shift >= 0 and self.kind == "int")
+        require(holds, self, "shift", self.shift, "None or, on an 'int' grid, a number of bits")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled model holds grids. A field that one of them lacks takes its default."""
+        for field in attrs.fields(Grid):
+            setattr(self, field.name, state.get(field.name, field.default))
 
     @property
     def min_code(self) -> int:
@@ -65,7 +81,7 @@ class Grid:
         x = x.detach().to(wide_dtype(x.dtype))
         if self.kind == "binary":
             return torch.where(x >= 0, 1, -1)
-        return saturate(self, ROUNDING[self.rounding](x / self.scale.detach()))
+        return saturate(self, ROUNDING[self.rounding](_in_steps(x, self)))
 
 
 def is_power_of_two(scale: Tensor) -> Tensor:
@@ -82,4 +98,13 @@ def snap(x: Tensor, grid: Grid, clip_gradient: bool = True) -> Tensor:
     """`x` moved onto `grid`, with straight-through gradients."""
     if grid.kind == "binary":
         return fake_binarize(x, grid.scale, clip_gradient)
-    return fake_quantize(x, grid.scale, grid.zero_point, grid.min_code, grid.max_code, grid.rounding, clip_gradient)
+    options = grid.zero_point, grid.min_code, grid.max_code, grid.rounding, clip_gradient
+    if grid.shift is None:
+        return fake_quantize(x, grid.scale, *options)
+    # The scale is the input's, and the input already carries its gradient.
+    return fake_quantize(_in_steps(x, grid), x.new_ones(()), *options) * grid.scale.detach()
+
+
+def _in_steps(x: Tensor, grid: Grid) -> Tensor:
+    steps = x / grid.scale.detach()
+    return steps if grid.shift is None else round_ste(steps * 2.0**grid.shift) / 2.0**grid.shift

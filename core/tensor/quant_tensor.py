@@ -197,13 +197,13 @@ for _name in (*_BINARY, *[f"r{name}" for name in _BINARY], *_OTHERS, "array"):
 def _flatten(x: QuantTensor) -> tuple[list[Any], Any]:
     grid = x.grid
     tensors = [x._wide, grid.scale] + ([] if grid.zero_point is None else [grid.zero_point])
-    return tensors, (grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, x._dtype)
+    return tensors, (grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, x._dtype)
 
 
 def _unflatten(tensors: Any, context: Any) -> QuantTensor:
     value, scale, *zero_point = tensors
     grid = Grid.__new__(Grid)  # unchecked, because tree utilities pass leaves of any type through
-    grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, dtype = context
+    grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, dtype = context
     grid.scale, grid.zero_point = scale, zero_point[0] if zero_point else None
     return QuantTensor(value, grid, dtype)
 

@@ -64,7 +64,7 @@ class Spelled(nn.Module):
     def __init__(self, grid: Grid) -> None:
         super().__init__()
         zero_point = torch.zeros(()) if grid.zero_point is None else grid.zero_point
-        self.kind, self.rounding = grid.kind, grid.rounding
+        self.kind, self.rounding, self.shift = grid.kind, grid.rounding, grid.shift
         self.scale = nn.Buffer(grid.scale.detach().clone())
         self.low = nn.Buffer(float(grid.min_code) - zero_point)
         self.high = nn.Buffer(float(grid.max_code) - zero_point)
@@ -72,7 +72,10 @@ class Spelled(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "binary":
             return torch.where(x >= 0, self.scale, -self.scale)
-        return torch.minimum(torch.maximum(_ROUNDING[self.rounding](x / self.scale), self.low), self.high) * self.scale
+        steps = x / self.scale
+        if self.shift is not None:
+            steps = torch.round(steps * 2.0**self.shift) / 2.0**self.shift
+        return torch.minimum(torch.maximum(_ROUNDING[self.rounding](steps), self.low), self.high) * self.scale
 
 
 class Constant(nn.Module):

@@ -19,6 +19,8 @@ from core.nn import (
 )
 from core_plugin_standard.storage import Codes, Spelled, fits_uint8
 
+_NATIVE = ("int", "half_even", None)  # the kind, rounding and shift that QuantizeLinear computes
+
 
 class ActivationHandler(ONNXBaseHandler):
     handled_layer = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
@@ -27,7 +29,7 @@ class ActivationHandler(ONNXBaseHandler):
         assert isinstance(site.layer, self.handled_layer)
         self.layer = site.layer
         grid = site.output_grid if site.quantizes else None
-        native = grid is not None and fits_uint8(grid) and (grid.kind, grid.rounding) == ("int", "half_even")
+        native = grid is not None and fits_uint8(grid) and (grid.kind, grid.rounding, grid.shift) == _NATIVE
         self.spelled = nn.Identity() if grid is None or native else Spelled(grid)
         self.quantizer = Codes(grid, narrows=native) if grid is not None and fits_uint8(grid) else nn.Identity()
 
