@@ -49,7 +49,8 @@ def strict_options(cls: _Class) -> _Class:
 
 def require(holds: bool, owner: object, option: str, value: object, expected: str) -> None:
     if not holds:
-        raise ConfigError(f"`{option}` cannot be {value!r}.", f"Pass {expected}.", type(owner).__name__)
+        name = owner if isinstance(owner, str) else type(owner).__name__
+        raise ConfigError(f"`{option}` cannot be {value!r}.", f"Pass {expected}.", name)
 
 
 def is_whole(value: object) -> bool:

@@ -40,6 +40,9 @@ class Artifact:
         self._manager = manager
         self._lowered = lowered
         self._example = prepared.example
+        self._looped = prepared.looped
+        # For each input, whether `run` and `verify` take any size in its first dimension.
+        self._batched = tuple(prepared.example.inputs.batched) if prepared.looped else lowered.batched
         self._outputs = prepared.trace.outputs
 
     def save(self, path: PathLike) -> None:
@@ -47,14 +50,18 @@ class Artifact:
         write_whole(path, self._manager.serialize(self.model))
 
     def run(self, *inputs: Any, **named: Any) -> Any:
-        """Runs the file on tensors or arrays, and returns tensors arranged as the model returns them."""
+        """Runs the file on tensors or arrays, and returns tensors arranged as the model returns them.
+
+        A file that takes one sample is run once for each sample of the batch.
+        """
         (tree, positional), (by_name, keyword) = Tree.split(inputs), Tree.split(named)
         self._require_constants([*tree.constants, *by_name.constants])
         names = self._lowered.input_names
         given = dict(zip(names, positional, strict=False)) | dict(zip(by_name.names, keyword, strict=True))
         if len(positional) + len(keyword) != len(names) or set(given) != set(names):
             raise ConfigError("these are not the file's inputs.", f"Pass the tensors {', '.join(names)}.")
-        return self._outputs.join(self._run(self._checked([given[name] for name in names])))
+        tensors = self._checked([given[name] for name in names])
+        return self._outputs.join(self._run_each(tensors) if self._looped else self._run(tensors))
 
     def __repr__(self) -> str:
         return f"Artifact(target={self._manager.name!r}, {self.verification or 'Not verified.'})"
@@ -69,11 +76,18 @@ class Artifact:
             raise VerificationError(f"{self._manager.executor} cannot run the file: {error}", remedy) from error
         return [_as_tensor(x) for x in ([outputs] if isinstance(outputs, Tensor | np.ndarray) else outputs)]
 
+    def _run_each(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        batch = self._example.inputs.replace(tensors)
+        if not batch.batch_size:
+            return [y[:0] for y in self._run(self._lowered.example)]
+        runs = [self._run(batch.take(1, start, self._batched).tensors) for start in range(batch.batch_size)]
+        return [torch.cat(parts) for parts in zip(*runs, strict=True)]
+
     def _inspect(self, tensors: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Tensor]:
         found = self._manager.inspect(self.model, tensors, keys)
         if found is None:
-            found = self._lowered.inspect(*[x.clone() for x in tensors])[1]
-        return {key: _as_tensor(value) for key, value in found.items()}
+            return self._lowered.inspect(*[x.clone() for x in tensors])[1]
+        return self._lowered._decoded({key: _as_tensor(value) for key, value in found.items()})
 
     def _verify(self, prepared: Prepared, batches: Iterable[Inputs], description: str) -> Verification:
         return verify_file(prepared, batches, self._run, self._inspect, self._manager.executor, description)
@@ -81,7 +95,9 @@ class Artifact:
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
         with isolated():
             copy = eval_copy(model)
-            prepared = prepare(copy, self._example, self._manager._registry.handled_classes)
+            prepared = prepare(
+                copy, self._example, self._manager._registry.handled_classes, self._manager.single_sample
+            )
             each = map(functools.partial(Inputs.of_batch, copy), each_batch(batches))
             result = self._verify(
                 prepared, (part for inputs in each for part in self._fitted(inputs)), "the given batches"
@@ -97,18 +113,20 @@ class Artifact:
             raise ConfigError("a batch does not hold the file's inputs.", f"Pass {', '.join(example.tree.names)}.")
         self._require_constants(inputs.tree.constants)
         inputs, size = inputs.to("cpu"), inputs.batch_size
-        step = size if any(self._lowered.batched) else example.batch_size
+        step = size if any(self._batched) else example.batch_size
         for start in range(0, size, step or 1):
             piece = inputs if step == size else inputs.take(step, start, example.batched)
             yield example.replace(self._checked(piece.tensors))
 
     def _checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         lowered = self._lowered
-        for name, x, like, batched in zip(lowered.input_names, tensors, lowered.example, lowered.batched, strict=True):
+        for name, x, like, batched in zip(lowered.input_names, tensors, lowered.example, self._batched, strict=True):
             if x.dtype != like.dtype or x.dim() != like.dim() or x.shape[batched:] != like.shape[batched:]:
                 shape = ", ".join(["batch"] * batched + [str(size) for size in like.shape[batched:]])
                 cause = f"the file takes ({shape}) of {like.dtype}, but got {tuple(x.shape)} of {x.dtype}."
                 raise ConfigError(cause, "Convert the input, or export with an example like it.", name)
+        if self._looped and len({len(x) for x, batched in zip(tensors, self._batched, strict=True) if batched}) > 1:
+            raise ConfigError("the inputs hold different numbers of samples.", "Give each the same batch size.")
         return [x.detach().cpu().contiguous() for x in tensors]
 
     def _require_constants(self, given: list[Any]) -> None:

@@ -18,8 +18,6 @@ from core.tensor import Grid, QuantTensor
 from core.tensor.grid import snap
 from core.tensor.quant_tensor import exact, grid_of
 
-_FEW = 5  # fewer moved codes than this say nothing about their share
-
 
 @attrs.frozen
 class Difference:
@@ -28,7 +26,8 @@ class Difference:
     node: fx.Node
     count: int = 0
     largest: float = 0.0
-    moved_share: float = 0.0  # of the codes, on a grid coarse enough for one step to matter
+    moved: int = 0  # codes, on a grid coarse enough for one step to matter
+    size: int = 0
     fault: str | None = None  # None where float noise explains it all
 
 
@@ -125,7 +124,7 @@ def _judge(
     if grid is not None and not slack.any() and (mode := _other_tie_rule(found, before, differs, grid)):
         return Difference(node, fault=f"on equal inputs, the file rounds {mode}, and the model {grid.rounding}.")
     moved = int((gap > grid.scale / 2).sum()) if grid is not None and grid.bits <= 8 else 0
-    return Difference(node, int(differs.sum()), float(gap[differs].max()), moved / gap.numel() * (moved >= _FEW))
+    return Difference(node, int(differs.sum()), float(gap[differs].max()), moved, gap.numel())
 
 
 def _other_tie_rule(found: Tensor, before: Tensor, differs: Tensor, grid: Grid) -> str | None:

@@ -14,16 +14,19 @@ from core.graph.recorder import run
 class BaseHandler(nn.Module, ABC):
     """Computes one site as the target does. A new instance, made without arguments, serves each site.
 
-    `forward` gets the call's arguments as plain tensors of real values, and returns the same.
+    `forward` gets the call's arguments as plain tensors of real values, and returns the same. A target whose file holds
+    something else between layers, such as integers, overrides `decode` and sets `takes_encoded`.
 
     Attributes:
         handled_layer: A layer class, a torch function, or a tuple of these.
+        takes_encoded: Whether `forward` gets what the handlers before it returned, without their `decode`.
         site: The site that this handler serves. It is set before `prepare_for_export`.
         manager: The manager of this export, which holds its options. It is set with `site`.
         absorbed: The sites after it that this handler computes too.
     """
 
     handled_layer: ClassVar[Any] = ()
+    takes_encoded: bool = False
     site: Site
     manager: Any
 
@@ -32,16 +35,26 @@ class BaseHandler(nn.Module, ABC):
         self.absorbed: list[Site] = []
         self._problems: list[Problem] = []
 
+    @property
+    def last_site(self) -> Site:
+        """The site whose result this handler gives."""
+        return self.absorbed[-1] if self.absorbed else self.site
+
     @abstractmethod
     def prepare_for_export(self, site: Site) -> None:
         """Keeps what `forward` needs, and reports what the target cannot do through `error` and `warn`."""
 
+    def decode(self, result: Any) -> Any:
+        """The real values that `forward`'s result stands for."""
+        return result
+
     def absorb(self, site: Site) -> None:
         """Takes over `site`, which must be the `next` of the last site that this handler computes."""
-        last = self.absorbed[-1] if self.absorbed else self.site
-        if last.next is not site or len(site.producers) != 1:
+        if self.last_site.next is not site or sum(constant is None for constant in site.constants) != 1:
             cause = f"{type(self).__name__} cannot absorb {site!r}: it is not the only reader, or has other inputs."
-            raise PluginError(cause, "Absorb only `site.next`, and only if it has one producer.", self.site.name)
+            raise PluginError(
+                cause, "Absorb only `site.next`, if all its other arguments are constants.", self.site.name
+            )
         self.absorbed.append(site)
 
     def error(self, message: str, remedy: str) -> None:

@@ -1,9 +1,10 @@
 """The model with a handler in the place of each site."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from core.backend.handler import BaseHandler
@@ -37,6 +38,8 @@ class LoweredModel(nn.Module):
         self._graph = trace.graph
         self._sites = sites
         self._handler_at = handlers
+        heads = {site: node for node, handler in handlers.items() for site in (handler.site, *handler.absorbed)}
+        self._head_of = {node: heads[site] for node, site in sites.items()}
         self._constants: dict[fx.Node, str] = {}
         # Children and buffers are named after the model's own, and give the file's tensors their names.
         taken = set(dir(self))
@@ -48,34 +51,73 @@ class LoweredModel(nn.Module):
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.inspect(*inputs)[0]
+        return Run(self, inputs).outputs()
 
     def inspect(self, *inputs: Tensor) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        """The outputs, and each handler's result under the `key` of the last site that it computes."""
-        values = execute(self._graph, inputs, self._step)
-        results = {
-            [handler.site, *handler.absorbed][-1].key: values[node]
-            for node, handler in self._handler_at.items()
-            if isinstance(values[node], Tensor)
-        }
-        return tuple(values[node] for node in output_nodes(self._graph)), results
+        """The outputs, and the real values of each handler's result under the `key` of its last site."""
+        run = Run(self, inputs)
+        return run.outputs(), self._decoded(run.results())
+
+    def _decoded(self, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        by_key = {handler.last_site.key: handler for handler in self.handlers}
+        return {key: by_key[key].decode(result) if key in by_key else result for key, result in results.items()}
+
+
+class Run:
+    """One run of a lowered model.
+
+    Attributes:
+        values: Each node's value, as its handler returned it. An absorbed site has that of the handler's last site.
+        calls: The arguments and keywords that each handler got.
+    """
+
+    def __init__(self, lowered: LoweredModel, inputs: Sequence[Tensor]) -> None:
+        self._lowered = lowered
+        self._real: dict[fx.Node, Any] = {}
+        self.calls: dict[fx.Node, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        self.values = execute(lowered._graph, inputs, self._step)
+
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(self._decode(node, self.values) for node in output_nodes(self._lowered._graph))
+
+    def results(self) -> dict[str, Tensor]:
+        """What each handler returned, under the `key` of its last site."""
+        found = {handler.last_site.key: self.values[node] for node, handler in self._lowered._handler_at.items()}
+        return {key: value for key, value in found.items() if isinstance(value, Tensor)}
+
+    def _decode(self, node: fx.Node, values: Values) -> Any:
+        head = self._lowered._head_of.get(node)
+        if head is None:
+            return values[node]
+        if head not in self._real:
+            self._real[head] = self._lowered._handler_at[head].decode(values[head])
+        return self._real[head]
 
     def _step(self, node: fx.Node, values: Values) -> Any:
-        if node in self._constants:
-            return getattr(self, self._constants[node])
-        if node not in self._sites:
-            return evaluate(node, values)
-        if node not in self._handler_at:  # absorbed: the handler before it has already done its work
-            return next(values[source] for source in node.all_input_nodes if source in self._sites)
-        handler = self._handler_at[node]
-        args, kwargs = arguments(node, values)
+        lowered = self._lowered
+        if node in lowered._constants:
+            return getattr(lowered, lowered._constants[node])
+        if node not in lowered._sites:
+            return evaluate(node, {source: self._measured(source, values) for source in node.all_input_nodes})
+        if node not in lowered._handler_at:  # absorbed: the handler before it has already done its work
+            return values[lowered._head_of[node]]
+        handler = lowered._handler_at[node]
         try:
+            given = values if handler.takes_encoded else {x: self._decode(x, values) for x in node.all_input_nodes}
+            self.calls[node] = args, kwargs = arguments(node, given)
             return handler(*args, **kwargs)
         except CoreError:
             raise
         except Exception as error:
             cause = f"it cannot be exported: {type(error).__name__}: {first_line(error)}"
             raise UnsupportedError(cause, REWRITE_REMEDY, handler.site.name) from error
+
+    def _measured(self, node: fx.Node, values: Values) -> Any:
+        """What a size is read from. An absorbed or encoded result need not have its site's shape."""
+        site = self._lowered._sites.get(node)
+        if site is None or site.output_shape is None or any(self._lowered.batched):
+            return values[node]
+        return torch.empty(site.output_shape, device="meta")
 
 
 REWRITE_REMEDY = "Write it with other torch operators, or register a handler for it."

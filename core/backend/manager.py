@@ -18,7 +18,7 @@ from core.backend.lowering import build_handlers
 from core.backend.preparation import Prepared, copy_with_example, prepare, require_calibration
 from core.backend.registry import Registry
 from core.backend.report import Problem, Report, raise_errors
-from core.backend.samples import sample_batches
+from core.backend.samples import LOOPED_SAMPLES, sample_batches
 from core.backend.site import Site
 from core.backend.verification import noise_warnings
 from core.errors import ConfigError, CoreError, PluginError, warn
@@ -38,6 +38,7 @@ class BaseManager(ABC):
         handlers: Its handler classes. Plugins can add more.
         model_transforms: Functions from what `write` gave to its replacement, in order. Plugins' ones run after them.
         dynamic_batch: Whether its files take any batch size. It is also an option of each export.
+        single_sample: Whether its files take one sample, whatever the example. The core loops over larger batches.
     """
 
     name: ClassVar[str] = ""
@@ -45,11 +46,14 @@ class BaseManager(ABC):
     handlers: ClassVar[Sequence[type[BaseHandler]]] = ()
     model_transforms: ClassVar[Sequence[Any]] = ()
     dynamic_batch: bool = False
+    single_sample: ClassVar[bool] = False
 
     def __init__(self, *, dynamic_batch: bool | None = None, **unknown: Any) -> None:
         reject_unknown(f"target '{self.name}'", unknown, ["dynamic_batch"])
         if dynamic_batch is not None:
             require(isinstance(dynamic_batch, bool), self, "dynamic_batch", dynamic_batch, "True or False")
+            if dynamic_batch and self.single_sample:
+                raise ConfigError("its files take one sample.", "Leave out `dynamic_batch`.", f"target '{self.name}'")
             self.dynamic_batch = dynamic_batch
 
     @abstractmethod
@@ -61,7 +65,7 @@ class BaseManager(ABC):
         """Executes `model`, in its real consumer if possible, and returns a tensor or an array for each output."""
 
     def inspect(self, model: Any, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any] | None:
-        """The values inside `model` at the sites with these keys, as far as they can be read.
+        """The values inside `model` at the sites with these keys, as far as they can be read, before any `decode`.
 
         With None, the handlers' values stand in for them, and only the outputs come from `run`.
         """
@@ -157,9 +161,9 @@ class BaseManager(ABC):
     def _lower(
         self, copy: nn.Module, example: Example, provisional: bool
     ) -> tuple[Prepared, LoweredModel | None, Report]:
-        prepared = prepare(copy, example, self._registry.handled_classes, provisional)
+        prepared = prepare(copy, example, self._registry.handled_classes, self.single_sample, provisional)
         handlers, problems = build_handlers(prepared, self)
-        report = Report(self.name, [*self._shape_warnings(prepared), *problems])
+        report = Report(self.name, [*self._shape_warnings(prepared), *self._model_problems(prepared), *problems])
         dynamic = self.dynamic_batch and prepared.batch_obstacle is None
         return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic) if report.ok else None, report
 
@@ -175,6 +179,10 @@ class BaseManager(ABC):
         assert lowered is not None
         return prepared, lowered, report
 
+    def _model_problems(self, prepared: Prepared) -> list[Problem]:
+        """What a family of targets has to say about the model as a whole."""
+        return []
+
     def _shape_warnings(self, prepared: Prepared) -> list[Problem]:
         name, found = type(prepared.trace.model).__name__, []
         if prepared.example.guess:
@@ -189,7 +197,10 @@ class BaseManager(ABC):
         model = self.finish(self.apply_model_transforms(self.write(lowered)))
         artifact = Artifact(self, model, prepared, lowered, report)
         if verify:
-            description = f"{prepared.example.origin}, and seeded random inputs that span its range"
+            is_cut = prepared.looped and prepared.example.inputs.batch_size > LOOPED_SAMPLES
+            description = (
+                f"{'the start of ' * is_cut}{prepared.example.origin}, and seeded random inputs that span its range"
+            )
             artifact.verification = artifact._verify(prepared, sample_batches(prepared, lowered.batched), description)
             artifact.report = Report(self.name, [*report.problems, *noise_warnings(artifact.verification)])
         return artifact

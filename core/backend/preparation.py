@@ -25,6 +25,13 @@ class Prepared:
     sites: dict[fx.Node, Site]
     example: Example
     batch_obstacle: str | None  # why the graph holds at the example's batch size alone
+    looped: bool = False  # whether the trace takes one sample, and a batch such as the example is run in a loop
+
+    def pieces(self, inputs: Inputs) -> list[Inputs]:
+        """`inputs` as the file takes them."""
+        if not self.looped:
+            return [inputs]
+        return [inputs.take(1, start, self.example.inputs.batched) for start in range(inputs.batch_size)]
 
 
 def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Example]:
@@ -40,15 +47,20 @@ def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Exampl
     return copy, find_example(scout, lambda: _provisional(scout))
 
 
-def prepare(model: nn.Module, example: Example, handled: tuple[type, ...], provisional: bool = False) -> Prepared:
+def prepare(
+    model: nn.Module, example: Example, handled: tuple[type, ...], single_sample: bool, provisional: bool = False
+) -> Prepared:
     """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example."""
     _require_float32(model, example.inputs)
     _require_numbers(model)
     if provisional:
         with _provisional(model):
             record(model, example.inputs, handled)
-    trace, obstacle = checked_trace(model, example.inputs, handled)
-    return Prepared(trace, find_sites(trace), example, obstacle)
+    inputs = example.inputs.take(1) if single_sample else example.inputs
+    trace, obstacle = checked_trace(model, inputs, handled)
+    looped = single_sample and obstacle is None and all(y.shape[:1] == (1,) for y in trace.run_model(inputs))
+    kept = example if looped else attrs.evolve(example, inputs=inputs)
+    return Prepared(trace, find_sites(trace), kept, obstacle, looped)
 
 
 def require_calibration(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ from core.tensor import Grid
 _VALUES_PER_BATCH = 1 << 17
 _SAMPLES = range(2, 33)  # in each kind of batch
 _MAX_DRAWS = 4
+LOOPED_SAMPLES = 8  # of each kind, where the executor takes one at a time
 
 
 def sample_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[Inputs]:
@@ -23,10 +24,11 @@ def sample_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[Inpu
     that quantizer's rounding ties.
     """
     example = prepared.example.inputs
-    yield example
+    yield example.take(min(example.batch_size, LOOPED_SAMPLES)) if prepared.looped else example
     per_sample = max(sum(x.numel() for x in example.tensors) // example.batch_size, 1)
     wanted = min(max(_VALUES_PER_BATCH // per_sample, _SAMPLES[0]), _SAMPLES[-1])
-    like = example.take(wanted) if any(batched) else example
+    wanted = min(wanted, LOOPED_SAMPLES) if prepared.looped else wanted
+    like = example.take(wanted) if any(batched) or prepared.looped else example
     grids = [_first_grid(prepared, node) for node in input_nodes(prepared.trace.graph)]
     ranges = [value_range(x) for x in example.tensors]
     generator = torch.Generator().manual_seed(2)

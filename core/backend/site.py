@@ -10,10 +10,10 @@ from torch import Tensor, fx, nn
 from core.graph.execution import Values, arguments, evaluate, execute
 from core.graph.inputs import unique
 from core.graph.tracer import Trace
-from core.nn import QuantActivation
+from core.nn import QuantActivation, QuantLayer
 from core.nn.activation import ActivationLayer
 from core.tensor import Grid, QuantTensor
-from core.tensor.nesting import leaves
+from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact, grid_of
 
 
@@ -30,14 +30,19 @@ class Site:
         key: A name that no other site has, for naming things in the file.
         layer: A copy of the layer, in eval mode, or None for a function.
         function: The torch function or unbound Tensor method, or None for a layer.
+        args: The call's arguments on the example. A tensor that depends on the model's inputs is on the meta device.
+        kwargs: The same for its keywords.
         input_grids: The grid of each tensor argument, or None where it lies on none.
         output_grid: The same for the result.
         input_shapes: The shape of each tensor argument, on the example.
         output_shape: The same for the result; None if that is not one tensor.
         producers: The site that gives each tensor argument; None for an input of the model or a constant.
+        input_names: The name of each tensor argument that is an input of the model; None for the others.
+        constants: The value of each tensor argument that does not depend on the model's inputs; None for the others.
         users: The sites that read the result.
         is_output: Whether the model returns the result.
         quantizes: Whether the site rounds its result to `output_grid`, rather than computing one that lies on it.
+        debug_names: The names under which `enable_debug` records the result.
     """
 
     name: str
@@ -45,14 +50,19 @@ class Site:
     key: str
     layer: nn.Module | None
     function: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     input_grids: tuple[Grid | None, ...]
     output_grid: Grid | None
     input_shapes: tuple[torch.Size, ...]
     output_shape: torch.Size | None
     producers: tuple["Site | None", ...]
+    input_names: tuple[str | None, ...]
+    constants: tuple[Tensor | None, ...]
     users: tuple["Site", ...] = ()
     is_output: bool
     quantizes: bool
+    debug_names: tuple[str, ...]
     # Whether each element of the result is an element of the input, or a constant, so that nothing is rounded.
     _selects: bool = attrs.field(alias="selects")
 
@@ -60,6 +70,21 @@ class Site:
     def next(self) -> "Site | None":
         """The one site that reads the result, if nothing else needs it."""
         return self.users[0] if len(self.users) == 1 and not self.is_output else None
+
+    def call(self, *tensors: Tensor) -> Any:
+        """What the model computes here, given a tensor of real values for each argument that is not a constant."""
+        given, grids = iter(tensors), iter(self.input_grids)
+
+        def filled(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            x, grid = next(given) if x.is_meta else x, next(grids)
+            return QuantTensor(x, grid) if grid is not None and isinstance(self.layer, QuantLayer) else x
+
+        function = self.function if self.layer is None else self.layer
+        assert function is not None
+        args, kwargs = map_leaves(filled, (self.args, self.kwargs))
+        return map_leaves(exact, function(*args, **kwargs))
 
     def __repr__(self) -> str:
         return f"Site({self.key})"
@@ -70,25 +95,36 @@ def find_sites(trace: Trace) -> dict[fx.Node, Site]:
     values = execute(trace.graph, trace.example.cloned().tensors)
     sites: dict[fx.Node, Site] = {}
     keys: set[str] = set()
+    varying: set[fx.Node] = set()
+    outlines: Values = {}
     for node, value in values.items():
+        if node.op == "placeholder" or varying.intersection(node.all_input_nodes):
+            varying.add(node)
+        outlines[node] = map_leaves(_shape_only if node in varying else exact, value)
         if not node.op.startswith("call") or not any(map(_is_tensor, leaves(value))):
             continue
         sources = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
         tensors = [source for source in sources if _is_tensor(values[source])]
         layer, part = node.meta.get("layer"), node.meta.get("part")
+        args, kwargs = arguments(node, outlines)
         sites[node] = site = Site(
             name=node.meta["name"],
             part=part,
             key=unique(".".join(filter(None, [node.meta["name"], part])), keys),
             layer=layer,
             function=node.target if callable(node.target) else None,
+            args=args,
+            kwargs=kwargs,
             input_grids=tuple(grid_of(values[source]) for source in tensors),
             output_grid=grid_of(value),
             input_shapes=tuple(values[source].shape for source in tensors),
             output_shape=value.shape if _is_tensor(value) else None,
             producers=tuple(sites.get(source) for source in tensors),
+            input_names=tuple(source.meta["name"] if source.op == "placeholder" else None for source in tensors),
+            constants=tuple(None if source in varying else outlines[source] for source in tensors),
             is_output=any(user.op == "output" for user in node.users),
             quantizes=isinstance(layer, ActivationLayer) and layer.act_quant is not None,
+            debug_names=node.meta.get("marks", ()),
             selects=len(tensors) == 1 and _selects(node, tensors[0], values),
         )
         for source in node.all_input_nodes:
@@ -107,6 +143,10 @@ def unrounded(node: fx.Node, values: Values) -> Any:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(exact(value), Tensor)
+
+
+def _shape_only(value: Any) -> Any:
+    return exact(value).to("meta") if _is_tensor(value) else value
 
 
 def _selects(node: fx.Node, source: fx.Node, values: Values) -> bool:

@@ -1,6 +1,7 @@
 """Runs an exported file and holds it against the model."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
@@ -16,6 +17,7 @@ from core.graph.inputs import Inputs
 
 _LOOK_AHEAD = 3
 _NOTABLE_SHARE = 0.01
+_FEW = 5  # fewer moved codes than this say nothing about their share
 _REMEDY = (
     "If the model has changed since the export, export it again. If this is an ordinary torch operator, write it "
     "another way. Otherwise report it to the makers of the target; `verify=False` gives them the file to look at."
@@ -103,20 +105,24 @@ def verify_file(
         return differences, float(torch.cat(gaps).max())
 
     exact, samples, largest = True, 0, 0.0
-    remaining = iter(batches)
-    for inputs in remaining:
-        differences, gap = examine(inputs)
-        if differences and differences[-1].fault:  # other inputs may show that the fault starts earlier
-            others = [examine(more)[0] for more in itertools.islice(remaining, _LOOK_AHEAD)]
-            raise _earliest_fault(prepared, [each for found in (differences, *others) for each in found], executor)
-        exact, samples, largest = exact and not differences, samples + inputs.batch_size, max(largest, gap)
-        for each in differences:
-            so_far = layers[each.node.meta["name"]]
-            layers[each.node.meta["name"]] = LayerMatch(
-                so_far.differing + each.count,
-                max(so_far.max_difference, each.largest),
-                max(so_far.moved_share, each.moved_share),
-            )
+    remaining = (prepared.pieces(inputs) for inputs in batches)
+    for pieces in remaining:
+        moved: Counter[fx.Node] = Counter()
+        for inputs in pieces:
+            differences, gap = examine(inputs)
+            if differences and differences[-1].fault:  # other inputs may show that the fault starts earlier
+                others = [examine(more[0])[0] for more in itertools.islice(remaining, _LOOK_AHEAD) if more]
+                raise _earliest_fault(prepared, [each for found in (differences, *others) for each in found], executor)
+            exact, samples, largest = exact and not differences, samples + inputs.batch_size, max(largest, gap)
+            for each in differences:
+                moved[each.node] += each.moved
+                share = moved[each.node] / (each.size * len(pieces)) if each.moved and moved[each.node] >= _FEW else 0.0
+                so_far = layers[each.node.meta["name"]]
+                layers[each.node.meta["name"]] = LayerMatch(
+                    so_far.differing + each.count,
+                    max(so_far.max_difference, each.largest),
+                    max(so_far.moved_share, share),
+                )
     return Verification(exact, executor, description, samples, largest, layers)
 
 

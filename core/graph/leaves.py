@@ -52,7 +52,7 @@ def _split_quantizers(node: fx.Node, layer: QuantLayer) -> None:
     def quantized(source: fx.Node, slot: str) -> fx.Node:
         new = graph.create_node("call_module", f"{node.target}.{slot}", (source,), name="layer")
         alone = QuantIdentity(getattr(layer, slot), return_quant_tensor=True).eval()
-        new.meta.update(node.meta, layer=alone, part=slot)
+        new.meta.update(node.meta, layer=alone, part=slot, marks=())
         return new
 
     if layer.input_quant is not None:
@@ -63,5 +63,6 @@ def _split_quantizers(node: fx.Node, layer: QuantLayer) -> None:
     if layer.output_quant is not None:
         with graph.inserting_after(node):
             new = quantized(node, "output_quant")
+        new.meta["marks"] = node.meta.pop("marks", ())
         node.replace_all_uses_with(new, lambda user: user is not new)
         layer.output_quant = None

@@ -2,7 +2,7 @@
 
 Nodes hold plain values: a QuantTensor and its `value` are one node. In-place calls are recorded in their out-of-place
 form. `meta` holds a node's `name` for users and the model's `line`; a layer's node holds the `layer`, and a constant's
-its `value`.
+its `value`. `marks` holds the names that `mark` gave to a node.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from core.errors import TraceError
 from core.graph import wrappers
@@ -31,12 +31,19 @@ _VALUE_READS |= {"equal", "allclose", "is_nonzero"}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
+def mark(x: Tensor, name: str) -> None:
+    """While a model is recorded, notes that `x` goes by `name`. Otherwise it does nothing."""
+    if has_torch_function_unary(x) and type(x) is Tensor:
+        handle_torch_function(mark, (x,), x, name)
+
+
 class Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.scope: list[str] = []  # the paths of the modules that are running
         self.in_hook = False
+        self.marks: dict[str, fx.Node] = {}
         self._root = type(model).__name__
         self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
         self._known: dict[int, tuple[Tensor, fx.Node, int]] = {}  # holds each tensor, so that no id is reused
@@ -67,6 +74,9 @@ class Recorder(TorchFunctionMode):
         if self._paused:
             return run(function, args, kwargs)
         with self._pause():
+            if function is mark:
+                self.marks[args[1]] = self._node(args[0])
+                return None
             name = function_name(function)
             if name == "__setitem__":
                 self._excuse_augmented_assignment(args[0], args[2])

@@ -65,6 +65,8 @@ def record(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) ->
         remedy = "Return tensors, alone or in tuples, lists and dicts."
         raise TraceError("the model returns something other than tensors.", remedy, name)
     recorder.output(tensors)
+    for marked_as, node in recorder.marks.items():
+        node.meta["marks"] = (*node.meta.get("marks", ()), marked_as)
     prune(recorder.graph, keep=lambda node: node.target is guard)
     detach_layers(recorder.graph)
     return Trace(model, recorder.graph, example, outputs)

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 
-PUBLIC = ["core", "core.backend", "core.backend.onnx", "core.function", "core.nn", "core.quant", "core_plugin_standard"]
+PLUGINS = ["core_plugin_standard"]
+PUBLIC = [
+    "core",
+    "core.backend",
+    "core.backend.onnx",
+    "core.backend.onnx.ops",
+    "core.function",
+    "core.nn",
+    "core.quant",
+]
 
 
 def test_importing_and_training_load_neither_onnx_nor_a_plugin():
@@ -18,22 +27,23 @@ print(*{name.partition(".")[0] for name in sys.modules})
 """
     loaded = subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True, text=True).stdout
     assert "core" in loaded.split()
-    assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "core_plugin_standard", "rich"} & set(loaded.split())
+    assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "rich", *PLUGINS} & set(loaded.split())
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", PUBLIC + PLUGINS)
 def test_every_listed_name_exists(name):
     module = importlib.import_module(name)
     assert all(hasattr(module, each) for each in module.__all__)
 
 
-@pytest.mark.parametrize("package", ["core", "core_plugin_standard"])
+@pytest.mark.parametrize("package", ["core", *PLUGINS])
 def test_packages_are_marked_as_typed(package):
     assert (importlib.resources.files(package) / "py.typed").is_file()
 
 
-def test_the_plugin_imports_only_public_names_of_the_core():
-    sources = Path(importlib.import_module("core_plugin_standard").__file__).parent.rglob("*.py")
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_a_plugin_imports_only_public_names_of_the_core(plugin):
+    sources = Path(importlib.import_module(plugin).__file__).parent.rglob("*.py")
     nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "core"]
     assert imports

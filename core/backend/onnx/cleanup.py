@@ -35,7 +35,7 @@ def simplify(model: ir.Model, input_names: Sequence[str], output_names: Sequence
         assert value.name is not None
         if value.name.removeprefix(root) not in graph.initializers:
             value.name = value.name.removeprefix(root)
-    for value, name in zip([*graph.inputs, *graph.outputs], [*input_names, *output_names], strict=True):
+    for value, name in zip([*graph.inputs, *graph.outputs], [*input_names, *output_names], strict=False):
         value.name = name
     common.NameFixPass()(model)
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -11,8 +11,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
 
-from core.backend.lowered import REWRITE_REMEDY, LoweredModel, first_line
+from core.backend.lowered import REWRITE_REMEDY, LoweredModel, Run, first_line
 from core.backend.onnx.cleanup import simplify
+from core.backend.onnx.debug import DebugMarker
+from core.backend.onnx.handlers import ONNXBaseHandler, markers_on
 from core.errors import ConfigError, CoreError, UnsupportedError
 from core.graph.isolation import quiet
 
@@ -32,8 +34,8 @@ def site_named_in(message: str, model: onnx.ModelProto) -> str:
     return next((out.removesuffix(suffix) for node in from_there for out in node.output if out.endswith(suffix)), "")
 
 
-def export_graph(lowered: LoweredModel, options: dict[str, Any]) -> ir.Model:
-    """`options` go to `torch.onnx.export`."""
+def export_graph(lowered: LoweredModel, options: dict[str, Any], debug_markers: bool) -> ir.Model:
+    """`options` go to `torch.onnx.export`. Debug markers follow the outputs, so that no pass takes them for unused."""
     options = dict(options)
     input_names = _names(options, "input_names", lowered.input_names)
     output_names = _names(options, "output_names", lowered.output_names)
@@ -42,33 +44,45 @@ def export_graph(lowered: LoweredModel, options: dict[str, Any]) -> ir.Model:
     # The exporter takes a batch of 1 for a constant.
     pairs = list(zip(lowered.example, lowered.batched, strict=True))
     inputs = tuple(x[torch.arange(2) % len(x)] if batched else x.clone() for x, batched in pairs)
-    keys = list(lowered.inspect(*inputs)[1])
+    keys = list(Run(lowered, inputs).results())
     if any(lowered.batched):
         batch = torch.export.Dim(BATCH)
         options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
     try:
         with quiet("torch.onnx", "onnxscript"):
-            program = torch.onnx.export(_Exposed(lowered).eval(), inputs, dynamo=True, **options)
+            program = torch.onnx.export(_Exposed(lowered, debug_markers).eval(), inputs, dynamo=True, **options)
     except Exception as error:
         raise _explained(error, lowered) from error
     assert program is not None
     model: ir.Model = program.model
     _require_as_asked(model, lowered, options["opset_version"])
-    _name_values(model.graph, keys, len(output_names))
+    _name_values(model.graph, keys)
     simplify(model, input_names, output_names, root="lowered.")
     return model
 
 
 class _Exposed(nn.Module):
-    """Returns every site's result after the outputs, which is how they are found in the graph."""
+    """Returns every site's result last, which is how they are found in the graph."""
 
-    def __init__(self, lowered: LoweredModel) -> None:
+    def __init__(self, lowered: LoweredModel, debug_markers: bool) -> None:
         super().__init__()
         self.lowered = lowered
+        self.debug_markers = debug_markers
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, results = self.lowered.inspect(*inputs)
-        return (*outputs, *results.values())
+        run = Run(self.lowered, inputs)
+        return (*run.outputs(), *(self._markers(run) if self.debug_markers else ()), *run.results().values())
+
+    def _markers(self, run: Run) -> Iterator[Tensor]:
+        for node, value in run.values.items():
+            handler = self.lowered._handler_at.get(node)
+            if isinstance(handler, ONNXBaseHandler):
+                args, kwargs = run.calls[node]
+                yield from handler.attach_debug_info(value, *args, **kwargs)
+            elif handler is not None:
+                yield from markers_on(handler, value)
+            elif node.op in ("placeholder", "get_attr"):
+                yield from (DebugMarker(value, export_debug_name=name) for name in node.meta.get("marks", ()))
 
 
 def _names(options: dict[str, Any], option: str, defaults: Sequence[str]) -> list[str]:
@@ -78,7 +92,8 @@ def _names(options: dict[str, Any], option: str, defaults: Sequence[str]) -> lis
     return [*names, *defaults[len(names) :]]
 
 
-def _name_values(graph: ir.Graph, keys: list[str], output_count: int) -> None:
+def _name_values(graph: ir.Graph, keys: list[str]) -> None:
+    output_count = len(graph.outputs) - len(keys)
     results = list(graph.outputs)[output_count:]
     while len(graph.outputs) > output_count:
         graph.outputs.pop()

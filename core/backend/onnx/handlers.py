@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from core.backend.handler import BaseHandler
+from core.backend.onnx.debug import DebugMarker
 from core.backend.site import Site
 
 
@@ -18,6 +19,20 @@ class ONNXBaseHandler(BaseHandler):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.symbolic_execution(*args, **kwargs)
+
+    def attach_debug_info(self, result: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """A DebugMarker on the real values of each of its sites' `debug_names`, given `forward`'s result and arguments.
+
+        The markers hang beside the graph, and feed nothing. Absorbing sites hides their inputs: override this to mark
+        those too.
+        """
+        return markers_on(self, result)
+
+
+def markers_on(handler: BaseHandler, result: Any) -> list[Tensor]:
+    names = handler.last_site.debug_names
+    values = handler.decode(result) if names else None
+    return [DebugMarker(values, export_debug_name=name) for name in names]
 
 
 class NoOpHandler(ONNXBaseHandler):
@@ -57,18 +72,31 @@ class _KernelApplHandler:
         return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
     @classmethod
+    def window(cls, site: Site, module: nn.Module | None = None) -> dict[str, Any]:
+        """All four attributes, for the site's layer or for `module`. `ceil_mode` becomes padding at the end."""
+        layer = site.layer if module is None else module
+        assert layer is not None
+        assert site.output_shape is not None
+        kernel, strides, dilations = cls.kernel_shape(layer), cls.stride(layer), cls.dilation(layer)
+        dims, pads = cls._dims, cls.padding(layer)
+        for dim in range(dims):
+            reach = (site.output_shape[dim - dims] - 1) * strides[dim] + (kernel[dim] - 1) * dilations[dim] + 1
+            pads[dims + dim] = max(pads[dims + dim], reach - site.input_shapes[0][dim - dims] - pads[dim])
+        return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+
+    @classmethod
     def _each(cls, value: Any) -> list[int]:
         values = [int(item) for item in (value if isinstance(value, tuple | list) else [value])]
         return values * cls._dims if len(values) == 1 else values
 
 
 class Kernel1dApplHandler(_KernelApplHandler):
-    """A mixin with `kernel_shape`, `stride`, `dilation` and `padding` for one spatial dimension."""
+    """A mixin with `kernel_shape`, `stride`, `dilation`, `padding` and `window` for one spatial dimension."""
 
     _dims = 1
 
 
 class Kernel2dApplHandler(_KernelApplHandler):
-    """A mixin with `kernel_shape`, `stride`, `dilation` and `padding` for two spatial dimensions."""
+    """A mixin with `kernel_shape`, `stride`, `dilation`, `padding` and `window` for two spatial dimensions."""
 
     _dims = 2

@@ -16,9 +16,12 @@ from core.backend.files import PathLike
 from core.backend.lowered import LoweredModel, first_line
 from core.backend.manager import BaseManager
 from core.backend.onnx.cleanup import strip
+from core.backend.onnx.debug import DebugMarker
 from core.backend.onnx.execution import exposing, run_nodes
 from core.backend.onnx.exporter import export_graph, site_named_in, value_name
 from core.backend.placeholders import Placeholder
+from core.backend.preparation import Prepared
+from core.backend.report import Problem
 from core.errors import ConfigError, PluginError, UnsupportedError
 
 _OLDEST_OPSET = 18  # the exporter's own; asked for an older one, it writes this and does not say so
@@ -46,12 +49,14 @@ class ONNXBaseManager(BaseManager):
         onnx_passes: onnx-ir passes, or the names `extract_constant_to_initializer` and `eliminate_unused_initializer`.
             They run before `model_transforms`, which work on the `ModelProto`.
         placeholders: The placeholder functions whose bodies the default `run` executes. Plugins can add more.
+        debug_markers: Whether `enable_debug` puts DebugMarker nodes into its files.
     """
 
     executor = "onnx's reference evaluator, with the placeholders' arithmetic"
     opset_version: ClassVar[int] = _OLDEST_OPSET
     onnx_passes: Sequence[Any] = ()
     placeholders: ClassVar[Sequence[Placeholder]] = ()
+    debug_markers: ClassVar[bool] = True
 
     def __init__(self, *, dynamic_batch: bool | None = None, **options: Any) -> None:
         super().__init__(dynamic_batch=dynamic_batch)
@@ -99,7 +104,7 @@ class ONNXBaseManager(BaseManager):
         return cls.export(module, input_t, export_path, **options)
 
     def write(self, lowered: LoweredModel) -> onnx.ModelProto:
-        model = export_graph(lowered, self._options)
+        model = export_graph(lowered, self._options, self.debug_markers)
         for step in self.onnx_passes:
             if isinstance(step, str):
                 if step not in _NAMED_PASSES:
@@ -108,6 +113,8 @@ class ONNXBaseManager(BaseManager):
                     )
                 step = _NAMED_PASSES[step]()
             model = step(model).model
+        while len(model.graph.outputs) > len(lowered.output_names):  # the debug markers
+            model.graph.outputs.pop()
         if self._initializers_as_inputs:
             common.AddInitializersToInputsPass()(model)
         common.NameFixPass()(model)
@@ -132,13 +139,24 @@ class ONNXBaseManager(BaseManager):
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
         """Executes the file node by node. Override this with the real consumer where one can be installed."""
         added = [each for each, _ in self._registry.added["core_placeholders"]]
-        return run_nodes(model, inputs, [*self.placeholders, *added])
+        return run_nodes(model, inputs, [DebugMarker, *self.placeholders, *added])
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
         by_name = {value_name(key): key for key in keys}
         probe, names = exposing(model, by_name)
         values = self.run(probe, *inputs)[len(model.graph.output) :] if names else []
         return {by_name[name]: value for name, value in zip(names, values, strict=True)}
+
+    def _model_problems(self, prepared: Prepared) -> list[Problem]:
+        if not any(node.meta.get("marks") for node in prepared.trace.graph.nodes):
+            return []
+        if self.debug_markers:
+            message = "debugging is on, so the file holds DebugMarker nodes, which hardware compilers refuse."
+            remedy = "Before the real build, call `enable_debug(model, inp=False, out=False)`."
+        else:
+            message = f"debugging is on, but target '{self.name}' writes no DebugMarker nodes."
+            remedy = "Read each layer's values in the file under `NAME/output`."
+        return [Problem(type(prepared.trace.model).__name__, message, remedy, "warning")]
 
     def _option_names(self) -> list[str]:
         functions = [

@@ -30,6 +30,7 @@ class StdONNXManager(ONNXBaseManager):
     placeholders = PLACEHOLDERS
     onnx_passes: Sequence[Any] = (QuantizeEarly(), FenceInexactFusions(), "eliminate_unused_initializer")
     dynamic_batch = True
+    debug_markers = False  # ONNX Runtime would not load the file
 
     def __init__(self, *, form: str = "qdq", **options: Any) -> None:
         super().__init__(**options)

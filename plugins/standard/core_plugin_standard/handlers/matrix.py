@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from core import Grid
 from core.backend import Site
 from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx.ops import conv, torch_pads
 from core.nn import QuantConv1d, QuantConv2d, QuantLinear
 from core_plugin_standard.handlers.kernels import Reason, input_reason, output_reason, weight_reason
-from core_plugin_standard.placeholders import conv, gemm, torch_pads
+from core_plugin_standard.placeholders import gemm
 from core_plugin_standard.storage import INT32, Codes, Constant, Floats, fits_uint8, steps_of, stored_weight
 
 Layer = QuantConv1d | QuantConv2d | QuantLinear

@@ -11,23 +11,10 @@ from torch import Tensor, nn
 
 from core.backend import Site
 from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx.ops import conv, max_pool, torch_pads
 from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantMaxPool1d, QuantMaxPool2d
-from core_plugin_standard.placeholders import conv, max_pool, torch_pads
 
 Geometry = type[Kernel1dApplHandler] | type[Kernel2dApplHandler]
-
-
-def _window(site: Site, geometry: Geometry) -> dict[str, Any]:
-    """The attributes of a pool with the site's output shape."""
-    layer = site.layer
-    assert layer is not None
-    assert site.output_shape is not None
-    kernel, strides, dilations = geometry.kernel_shape(layer), geometry.stride(layer), geometry.dilation(layer)
-    dims, pads = len(kernel), geometry.padding(layer)
-    for dim in range(dims):
-        reach = (site.output_shape[dim - dims] - 1) * strides[dim] + (kernel[dim] - 1) * dilations[dim] + 1
-        pads[dims + dim] = max(pads[dims + dim], reach - site.input_shapes[0][dim - dims] - pads[dim])
-    return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
 
 
 class _MaxPoolHandler(ONNXBaseHandler):
@@ -35,7 +22,7 @@ class _MaxPoolHandler(ONNXBaseHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         self.with_indices = site.layer if site.output_shape is None else None
-        self.window = _window(site, self._geometry) if self.with_indices is None else {}
+        self.window = self._geometry.window(site) if self.with_indices is None else {}
 
     def symbolic_execution(self, x: Tensor) -> Any:
         if self.with_indices is not None:
@@ -67,7 +54,7 @@ class AvgPool2dHandler(ONNXBaseHandler):
     def prepare_for_export(self, site: Site) -> None:
         layer = site.layer
         assert isinstance(layer, nn.AvgPool2d)
-        self.window = window = _window(site, Kernel2dApplHandler)
+        self.window = window = Kernel2dApplHandler.window(site)
         self.options = (window["kernel_shape"], window["strides"], window["pads"][:2], False, layer.count_include_pad)
         self.is_plain = window["pads"][:2] == window["pads"][2:] and not layer.divisor_override
         if not self.is_plain:

@@ -1,0 +1,48 @@
+"""Placeholders for the standard operators that consumers want with every attribute written out."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.backend.placeholders import placeholder
+
+__all__ = ["conv", "max_pool", "torch_pads"]
+
+
+@placeholder("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    group: int,
+) -> Tensor:
+    """ONNX's Conv, in one or two dimensions."""
+    function = F.conv1d if len(kernel_shape) == 1 else F.conv2d
+    return function(F.pad(x, torch_pads(pads)), weight, bias, list(strides), 0, list(dilations), group)
+
+
+@placeholder("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int] | None = None,
+) -> Tensor:
+    """ONNX's MaxPool, in one or two dimensions."""
+    function: Callable[..., Tensor] = F.max_pool1d if len(kernel_shape) == 1 else F.max_pool2d
+    return function(F.pad(x, torch_pads(pads), value=-torch.inf), kernel_shape, strides, 0, dilations or 1)
+
+
+def torch_pads(pads: Sequence[int]) -> list[int]:
+    """From ONNX's order, all beginnings and then all ends, to `F.pad`'s: in pairs, from the last dimension."""
+    dims = len(pads) // 2
+    return [pads[dim + side] for dim in reversed(range(dims)) for side in (0, dims)]
