@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-PLUGINS = ["core_plugin_standard"]
+PLUGINS = ["core_plugin_finn", "core_plugin_qonnx", "core_plugin_standard"]
 PUBLIC = [
     "core",
     "core.backend",
@@ -27,7 +27,7 @@ print(*{name.partition(".")[0] for name in sys.modules})
 """
     loaded = subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True, text=True).stdout
     assert "core" in loaded.split()
-    assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "rich", *PLUGINS} & set(loaded.split())
+    assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "qonnx", "rich", *PLUGINS} & set(loaded.split())
 
 
 @pytest.mark.parametrize("name", PUBLIC + PLUGINS)

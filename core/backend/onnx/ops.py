@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core.backend.placeholders import placeholder
 
-__all__ = ["conv", "max_pool", "torch_pads"]
+__all__ = ["conv", "matmul", "max_pool", "torch_pads"]
 
 
 @placeholder("Conv")
@@ -26,6 +26,12 @@ def conv(
     """ONNX's Conv, in one or two dimensions."""
     function = F.conv1d if len(kernel_shape) == 1 else F.conv2d
     return function(F.pad(x, torch_pads(pads)), weight, bias, list(strides), 0, list(dilations), group)
+
+
+@placeholder("MatMul")
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """ONNX's MatMul, which never becomes a Gemm."""
+    return x @ weight
 
 
 @placeholder("MaxPool")

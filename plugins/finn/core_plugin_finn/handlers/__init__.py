@@ -1,0 +1,19 @@
+"""The handlers of the `finn` target."""
+
+from core_plugin_finn.handlers.elementwise import ElementwiseHandler, SoftmaxHandler
+from core_plugin_finn.handlers.matrix import ConvHandler, LinearHandler
+from core_plugin_finn.handlers.merge import CatHandler, SumHandler
+from core_plugin_finn.handlers.pooling import AvgPoolHandler, MaxPoolHandler
+from core_plugin_finn.handlers.shape import ReshapeHandler
+
+HANDLERS = (
+    AvgPoolHandler,
+    CatHandler,
+    ConvHandler,
+    ElementwiseHandler,
+    LinearHandler,
+    MaxPoolHandler,
+    ReshapeHandler,
+    SoftmaxHandler,
+    SumHandler,
+)

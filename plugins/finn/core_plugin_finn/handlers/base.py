@@ -1,0 +1,132 @@
+"""What all of this target's handlers share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core import UnsupportedError
+from core.backend import Site
+from core.backend.onnx import ONNXBaseHandler
+from core_plugin_finn.operand import Operand
+from core_plugin_finn.streams import Stream, Wire
+from core_plugin_finn.tail import Tail
+
+
+def functions(names: str) -> tuple[Any, ...]:
+    """The torch functions and Tensor methods of these names."""
+    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
+    return tuple(dict.fromkeys(function for function in found if callable(function)))
+
+
+def varying(site: Site) -> list[int]:
+    """The places, among a site's tensor arguments, of those that depend on the model's inputs."""
+    return [index for index, constant in enumerate(site.constants) if constant is None]
+
+
+def arguments(site: Site, names: str) -> dict[str, Any]:
+    """A call's arguments by name."""
+    return dict(zip(names.split(), site.args, strict=False)) | site.kwargs
+
+
+class StreamHandler(ONNXBaseHandler):
+    """Takes and gives the file's own tensors. A subclass raises `UnsupportedError` for what FINN cannot build.
+
+    Attributes:
+        operands: The site's tensor arguments, without the constants.
+        stream: What the result stands for.
+    """
+
+    takes_encoded = True
+    stream: Stream
+
+    @abstractmethod
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        """Prepares the operands and the site's own nodes."""
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        """The site's own nodes. Most elementwise sites have none."""
+        return tensors[0]
+
+    def prepare_for_export(self, site: Site) -> None:
+        operands = [self._operand(site, index) for index in varying(site)]
+        self.layer, self.operands = site.layer, nn.ModuleList(operands)
+        self.tail: Tail | None = None
+        if not operands:
+            self.constant = nn.Buffer(site.call().detach())
+            return
+        follows_refusal = any(operand.stream.wire.broken for operand in operands)
+        try:
+            with torch.no_grad():
+                if site.output_shape is None:
+                    raise UnsupportedError("it returns several tensors.", "Have it return only its values.")
+                self.stream = self.lower(site, *operands)
+                if self.last_site.is_output:
+                    self.tail = self._tail()
+        except UnsupportedError as error:
+            self.stream = Stream(Wire(whole=False, broken=True))
+            if not follows_refusal:
+                self.error(error.cause, error.remedy)
+        self.manager._streams[self.last_site] = self.stream
+
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not self.operands:
+            return self.constant
+        tensors = list(_tensors([args, list(kwargs.values())]))
+        return self.compute(
+            *[operand(tensors[i]) for operand, i in zip(self.operands, varying(self.site), strict=True)]
+        )
+
+    def decode(self, result: Tensor) -> Tensor:
+        if not self.operands:
+            return result
+        if self.tail is not None:
+            return self.tail(result)  # type: ignore[no-any-return]
+        assert self.last_site.output_shape is not None
+        return self.stream.real_like(result).reshape(self.last_site.output_shape)
+
+    def hands_on(self) -> Site | None:
+        """The site before this one, if this one writes no node and gives the same tensor."""
+        return None
+
+    def on_host(self) -> tuple[Stream, Callable[[Tensor], Tensor] | None]:
+        """For an output: the stream to scale, and a last function of its real values."""
+        return self.stream, None
+
+    def _operand(self, site: Site, index: int) -> Operand:
+        producer = site.producers[index]
+        stream: Stream = self.manager._streams.get(producer) or Stream(Wire(whole=False))
+        if producer is None or producer.next is not site:
+            stream = stream.shared()
+        return Operand(stream, site.input_shapes[index], site.input_grids[index])
+
+    def _tail(self) -> Tail:
+        site, (stream, last) = self.last_site, self.on_host()
+        affine = stream.affine()
+        if affine is None:
+            name = next(step.name for step in stream.steps if not step.affine)
+            raise UnsupportedError(
+                f"it is an output, but `{name}` is not followed by a quantizer, so FINN has no thresholds for it.",
+                "Use a quantized activation there, or apply the function outside the model.",
+            )
+        gain, offset = affine
+        wire = stream.wire
+        if wire.negate_weights is not None and not site.users:  # a TopK can then stand in for the scaling
+            sign = torch.where(gain < 0, -1.0, 1.0).double()
+            wire.negate_weights(sign)
+            wire.multiply(sign)
+            gain = gain * sign
+        assert site.output_shape is not None
+        on_host = wire.whole and (self.manager.integer_input or wire.reshaped)
+        return Tail(gain, offset, site.output_shape, last, on_host)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)

@@ -1,0 +1,160 @@
+"""Batch norms, activations, arithmetic with constants, and the quantizers into which all of these are folded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from core import UnsupportedError
+from core.backend import Site
+from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
+from core_plugin_finn.handlers.base import StreamHandler, arguments, functions, varying
+from core_plugin_finn.host import HostInput
+from core_plugin_finn.layout import as_table, by_channel
+from core_plugin_finn.operand import Operand, Quantization
+from core_plugin_finn.streams import Step, Stream
+from core_plugin_finn.thresholds import not_monotone
+
+QUANTIZERS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
+SUMS = functions("add __add__ __radd__ sub subtract __sub__ __rsub__")
+_DIVISIONS = functions("div divide true_divide __truediv__")
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
+_COPIES = (
+    *(nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
+    *functions("dropout dropout1d dropout2d clone contiguous detach float"),
+)
+_AFFINE = (*_NORMS, *_DIVISIONS, *functions("mul multiply __mul__ __rmul__ neg negative __neg__"))
+# A model may end in one of these without a quantizer: each is one ONNX node, which FINN can leave at the end.
+_ENDINGS = (nn.ReLU, nn.Sigmoid, nn.Tanh, *functions("relu sigmoid tanh"))
+_ACTIVATIONS = (
+    *_ENDINGS,
+    *(nn.Hardtanh, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.CELU, nn.Softplus, nn.Softsign, nn.Hardsigmoid),
+    *(nn.LogSigmoid, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish),
+    *functions("relu6 hardtanh leaky_relu elu selu celu softplus softsign hardsigmoid logsigmoid clamp clip"),
+    *functions("clamp_min clamp_max gelu silu mish hardswish"),
+)
+_ALL = (*QUANTIZERS, *_COPIES, *_AFFINE, *_ACTIVATIONS)
+_SWEEP = torch.linspace(-16, 16, 1025).unsqueeze(1)
+
+
+def is_one_of(site: Site, kinds: tuple[object, ...]) -> bool:
+    return site.function in kinds if site.layer is None else any(cls in kinds for cls in type(site.layer).__mro__)
+
+
+class ElementwiseHandler(StreamHandler):
+    """Only the last quantizer of a run of elementwise sites writes a node."""
+
+    handled_layer = _ALL
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        if len(operands) > 1:
+            cause = "both of its operands depend on the input, and FINN's thresholds take one."
+            raise UnsupportedError(cause, "Join branches by adding or concatenating them.")
+        (operand,) = operands
+        if not is_one_of(site, _COPIES):  # a QuantIdentity is an nn.Identity
+            operand.stream = operand.stream.then(_step(site, operand))
+        if not site.quantizes:
+            return operand.stream
+        assert site.output_grid is not None
+        quantization = Quantization(site.output_grid, len(operand.shape))
+        if _is_quantized_again(site):
+            return operand.stream.then(quantization.step(site.name))
+        if self.manager.integer_input and not operand.stream.wire.whole and not operand.stream.wire.broken:
+            host = HostInput(site, operand, quantization)
+            self.manager._host_inputs[host.name] = host
+        else:
+            operand.quantize(quantization)
+        return operand.stream
+
+    def hands_on(self) -> Site | None:
+        writes = len(self.operands) != 1 or len(self.operands[0].nodes) > 0  # type: ignore[arg-type]
+        return None if writes else self.site.producers[varying(self.site)[0]]
+
+    def on_host(self) -> tuple[Stream, Callable[[Tensor], Tensor] | None]:
+        site, stream = self.site, self.stream
+        if site.quantizes or site.users or not is_one_of(site, _ENDINGS):
+            return stream, None
+        self.warn(
+            "it is not quantized, so it runs in float after the last integer layer.", "Quantize it, or accept that."
+        )
+        return Stream(stream.wire, stream.steps[:-1]), site.call
+
+
+class SoftmaxHandler(StreamHandler):
+    handled_layer = (nn.Softmax, nn.LogSoftmax, *functions("softmax log_softmax"))
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        if site.users:
+            raise UnsupportedError("FINN has no softmax, and stops at software between its layers.", "Make it the end.")
+        self.warn("it runs in software, after the hardware's last layer.", "Leave it out if only the label matters.")
+        return operands[0].stream
+
+    def on_host(self) -> tuple[Stream, Callable[[Tensor], Tensor] | None]:
+        return self.stream, self.site.call
+
+
+def _is_quantized_again(site: Site) -> bool:
+    following = site.next
+    if following is None or len(varying(following)) != 1 or not is_one_of(following, (*_ALL, *SUMS)):
+        return False
+    return following.quantizes or _is_quantized_again(following)
+
+
+def _step(site: Site, operand: Operand) -> Step:
+    """The site's function, before its quantizer."""
+    operand.require_channels()
+    layer, rank = site.layer, len(operand.shape)
+    function: Callable[[Tensor], Any] = layer.activate if isinstance(layer, QUANTIZERS) else site.call
+    if isinstance(layer, _NORMS) and layer.running_mean is None:
+        raise UnsupportedError("it takes its statistics from each batch.", "Set `track_running_stats=True`.")
+    if site.function in _DIVISIONS and (varying(site) != [0] or arguments(site, "").get("rounding_mode")):
+        raise UnsupportedError("only a true division by a constant can be folded.", "Use a quantizer to round.")
+    constants = [by_channel(constant, rank) for constant in site.constants if constant is not None]
+    if any(constant is None for constant in constants):
+        cause = "its constant varies within a channel, and FINN has one set of thresholds for each channel."
+        raise UnsupportedError(cause, "Use one value for each channel, flatten first, or do this outside the model.")
+    if site.output_shape != operand.shape:
+        raise UnsupportedError("it changes its input's shape.", "Give its constant no more channels than the input.")
+    inner = layer.module if isinstance(layer, QuantActivation) else layer
+    state = [*inner.parameters(), *inner.buffers()] if isinstance(inner, nn.Module) else []
+    state = [] if isinstance(inner, QUANTIZERS) else state
+    is_uniform = all(each is not None and each.numel() == 1 for each in (*constants, *state))
+    channels = 1 if is_uniform and not isinstance(layer, _NORMS) else operand.shape[1]
+
+    def apply(table: Tensor) -> Tensor:
+        images = table.reshape(*table.shape, *[1] * (rank - 2))
+        result: Tensor = function(images.expand(-1, max(channels, table.shape[1]), *images.shape[2:]).clone())
+        return result.flatten(1)
+
+    step = Step(name=site.name, apply=apply, channels=channels, affine=is_one_of(site, (*_AFFINE, *SUMS)))
+    if isinstance(layer, QuantActivation):
+        _require_elementwise(step, function, operand.shape)
+    if not step.affine:
+        _require_monotone(site, step)
+    return step
+
+
+def _require_elementwise(step: Step, function: Callable[[Tensor], Tensor], shape: torch.Size) -> None:
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    table, expected = as_table(x), as_table(function(x.clone()))
+    try:
+        pairs = [(step.apply(table), expected), (step.apply(table[:1, : step.channels]), expected[:1, : step.channels])]
+        agrees = all(a.shape == b.shape and torch.allclose(a, b, atol=1e-6, equal_nan=True) for a, b in pairs)
+    except (RuntimeError, IndexError):
+        agrees = False
+    if not agrees:
+        cause = "its function does not treat each element alone and alike."
+        raise UnsupportedError(cause, "Give it a function of one number, or a module with parameters for each channel.")
+
+
+def _require_monotone(site: Site, step: Step) -> None:
+    """Tries the function itself, so that the answer holds for any weights and scales that training may give."""
+    values, grid = step.apply(_SWEEP), site.output_grid
+    if site.quantizes and grid is not None and grid.kind == "binary":
+        values = (values >= 0).float()
+    elif site.quantizes and grid is not None and not grid.signed and grid.zero_point is None:
+        values = values.clamp(min=0)
+    change = values.diff(dim=0)
+    if ((change > 1e-5).any(0) & (change < -1e-5).any(0)).any():
+        raise not_monotone()

@@ -1,0 +1,133 @@
+"""Linear layers and convolutions: integer weights, and no bias."""
+
+import torch
+from torch import Tensor, nn
+
+from core import UnsupportedError
+from core.backend import Site
+from core.backend.onnx.ops import conv, matmul
+from core.nn import QuantConv1d, QuantConv2d, QuantLinear
+from core_plugin_finn.datatypes import BIPOLAR, IntType
+from core_plugin_finn.handlers.base import StreamHandler
+from core_plugin_finn.layout import channels_first, channels_last, spatial
+from core_plugin_finn.operand import Operand, require_exact
+from core_plugin_finn.placeholders import annotate
+from core_plugin_finn.streams import Stream, Wire
+from core_plugin_finn.windows import drop_idle_padding, image_window, is_pointwise
+
+Layer = QuantConv1d | QuantConv2d | QuantLinear
+
+
+class _MatrixHandler(StreamHandler):
+    weight: Tensor  # the integers, as the node takes them
+    _output_dim: int
+
+    def _accumulate(self, site: Site, operand: Operand, depthwise: bool) -> tuple[Stream, Tensor]:
+        """The sums' stream, and the weight's integers in the layer's own shape."""
+        layer = site.layer
+        if not isinstance(layer, Layer) or layer.weight_quant is None:
+            remedy = "Set `weight_quant`." if isinstance(layer, Layer) else f"Use Quant{type(layer).__name__}."
+            raise UnsupportedError("its weights are not quantized, so FINN would leave it in software.", remedy)
+        input_scale, outputs = operand.to_multiples(), len(layer.weight)
+        if len(input_scale) > 1 and not depthwise:
+            raise UnsupportedError(
+                "its input has a scale for each channel, so FINN would leave it in software.",
+                "Use `per_channel=False` for the activation before it. After a `cat`, use `QuantCat(input_quant=...)`.",
+            )
+        grid = layer.quant_weight(operand.grid).grid
+        if not grid.per_tensor and grid.scale.shape != (outputs, *[1] * (layer.weight.dim() - 1)):
+            raise UnsupportedError("its weight's scale varies within an output.", "Use one scale for each output.")
+        zero_point = torch.zeros(()) if grid.zero_point is None else grid.zero_point
+        weight = (grid.encode(layer.weight) - zero_point).double()
+        self._binary = grid.kind == "binary"
+        self._range = grid.min_code - float(zero_point.max()), grid.max_code - float(zero_point.min())
+        bias = layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(operand.grid).value
+        given = operand.stream.wire
+        ends = [weight.flatten(1) * end for end in (given.low.min().clamp(max=0), given.high.max().clamp(min=0))]
+        wire = Wire(
+            low=torch.minimum(*ends).sum(1),
+            high=torch.maximum(*ends).sum(1),
+            gain=input_scale * grid.scale.flatten(),
+            offset=0.0 if bias is None else bias,
+            negate_weights=self._negate,
+        )
+        require_exact(wire)
+        if given.binary and (depthwise or not self._binary):
+            self.warn(
+                "its binary input takes two bits: FINN has XNOR layers only for dense layers with binary weights.",
+                "Give it a `Ternary()` input, which costs no more" + ("." if depthwise else ", or `Binary()` weights."),
+            )
+        return Stream(wire), weight.float()
+
+    def _store(self, weight: Tensor) -> None:
+        """Negating the lowest code of a range that is not narrow takes one more bit."""
+        self.weight = nn.Buffer(weight.float().contiguous() + 0.0)
+        low, high = min(self._range[0], float(weight.min())), max(self._range[1], float(weight.max()))
+        self._datatype = BIPOLAR if self._binary and weight.all() else IntType.covering(low, high).name
+
+    def _negate(self, sign: Tensor) -> None:
+        self._store(self.weight * sign.view([-1 if dim == self._output_dim else 1 for dim in range(self.weight.dim())]))
+
+    def _annotated(self) -> Tensor:
+        return annotate(self.weight, finn_datatype=self._datatype)
+
+
+class LinearHandler(_MatrixHandler):
+    handled_layer = (QuantLinear, nn.Linear)
+    _output_dim = 1
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        if len(operands[0].shape) != 2:
+            cause = f"its input has {len(operands[0].shape)} dimensions, and FINN's linear layers take vectors."
+            raise UnsupportedError(cause, "Flatten it first, or use a convolution with a kernel of 1.")
+        stream, weight = self._accumulate(site, operands[0], depthwise=False)
+        self._store(weight.T)
+        return stream
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        return matmul(tensors[0], self._annotated())
+
+
+class ConvHandler(_MatrixHandler):
+    handled_layer = (QuantConv1d, QuantConv2d, nn.Conv1d, nn.Conv2d)
+    _output_dim = 0
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        layer, (operand,) = site.layer, operands
+        assert isinstance(layer, nn.Conv1d | nn.Conv2d)
+        if len(operand.shape) != layer.weight.dim():
+            raise UnsupportedError("its input has no batch dimension.", "Give the example one.")
+        self.window = image_window(site, layer)
+        is_padded = any(self.window["pads"])
+        if is_padded and layer.padding_mode != "zeros":
+            raise UnsupportedError(
+                f"FINN cannot pad in the mode '{layer.padding_mode}'.", "Pad with zeros, or not at all."
+            )
+        depthwise = layer.groups == layer.in_channels == layer.out_channels
+        operand.to_multiples()
+        if is_padded and operand.stream.wire.binary:
+            raise UnsupportedError(
+                "it pads binary activations with zeros, and FINN's one bit has no code for zero.",
+                "Use `padding=0`, or `Ternary()` for the activation before it.",
+            )
+        stream, weight = self._accumulate(site, operand, depthwise)
+        self.group = layer.groups if depthwise else 1
+        if self.group != layer.groups:
+            self.warn(
+                f"FINN has no groups, so it is written as a dense convolution with {layer.groups} times the weights.",
+                "Use `groups=1`, or a depthwise convolution with as many outputs as inputs.",
+            )
+            blocks = torch.block_diag(*weight.flatten(1).chunk(layer.groups))
+            weight = blocks.view(len(weight), layer.in_channels, *weight.shape[2:])
+        weight = weight if weight.dim() == 4 else weight.unsqueeze(-1)
+        for dim, tap in drop_idle_padding(site, self.window).items():
+            weight = weight.narrow(2 + dim, tap, 1)
+        if depthwise and is_pointwise(self.window):  # FINN builds a depthwise layer only behind a sliding window
+            weight, self._output_dim = weight.flatten().diag(), 1
+        self._store(weight)
+        return stream
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        if self.weight.dim() == 2:
+            return channels_first(matmul(channels_last(tensors[0]), self._annotated()))
+        return conv(spatial(tensors[0]), self._annotated(), group=self.group, **self.window)

@@ -1,0 +1,33 @@
+"""Changes of shape."""
+
+import attrs
+from torch import Tensor, nn
+
+from core import UnsupportedError
+from core.backend import Site
+from core_plugin_finn.handlers.base import StreamHandler, functions
+from core_plugin_finn.operand import Operand
+from core_plugin_finn.streams import Stream
+
+
+class ReshapeHandler(StreamHandler):
+    handled_layer = (nn.Flatten, nn.Unflatten, *functions("flatten unflatten view reshape squeeze unsqueeze"))
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        (operand,) = operands
+        before, after, stream = operand.shape, site.output_shape, operand.stream
+        assert after is not None
+        self.shape = after
+        if before != after:
+            stream = Stream(attrs.evolve(stream.wire, negate_weights=None, reshaped=True), stream.steps)
+        if stream.channels == 1 or before[:2] == after[:2]:
+            return stream
+        if after == (1, before.numel()):
+            return stream.flattened(before[2:].numel())
+        cause = "it mixes channels that still have scales, biases or batch norms of their own."
+        raise UnsupportedError(cause, "Put a quantized activation with one scale before it.")
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        (x,) = tensors
+        is_held_so = x.shape == self.shape or (len(self.shape) == 3 and x.shape == (*self.shape, 1))
+        return x if is_held_so else x.reshape(self.shape)

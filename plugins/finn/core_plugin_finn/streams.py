@@ -1,0 +1,145 @@
+"""What a tensor of the file stands for in the model.
+
+The file holds integers. Scales, biases, batch norms and activations write no node: they gather on a `Stream`, until a
+quantizer turns them into thresholds, or an output into one Mul and one Add.
+
+Everything here works on tables, with a column for each channel. A vector with one entry serves all channels.
+"""
+
+from collections.abc import Callable
+
+import attrs
+import torch
+from torch import Tensor
+
+from core_plugin_finn.datatypes import IntType
+from core_plugin_finn.layout import as_table, from_table
+
+_FAR = 2.0**60  # an affine step's offset vanishes beside its gain times this
+
+
+def _vector(value: Tensor | float) -> Tensor:
+    return torch.as_tensor(value).detach().flatten().double()
+
+
+@attrs.define(eq=False, kw_only=True)
+class Wire:
+    """A tensor in the file, whose values stand for `value * gain + offset`.
+
+    Attributes:
+        low: The least value that each channel can take.
+        high: The greatest.
+        whole: Whether the values are integers. If not, they are an input of the model, or another plugin's result.
+        datatype: The type that a node gives it. FINN works out those of sums by itself.
+        binary: Whether it holds only -1 and +1.
+        negate_weights: Set while the weights that give it may still change sign, since nothing else reads it.
+        reshaped: Whether the last node changed its shape. At an output, the host then does that and all the rest.
+        broken: Whether it stands in for a layer that was refused. What follows from that is not reported.
+    """
+
+    low: Tensor = attrs.field(default=torch.tensor(-(2.0**64)), converter=_vector)
+    high: Tensor = attrs.field(default=torch.tensor(2.0**64), converter=_vector)
+    gain: Tensor = attrs.field(default=torch.ones(1), converter=_vector)
+    offset: Tensor = attrs.field(default=torch.zeros(1), converter=_vector)
+    whole: bool = True
+    datatype: IntType | None = None
+    binary: bool = False
+    negate_weights: Callable[[Tensor], None] | None = None
+    reshaped: bool = False
+    broken: bool = False
+
+    def multiply(self, factor: Tensor) -> None:
+        """Takes note that the file multiplies each channel by a whole number."""
+        ends = self.low * factor, self.high * factor
+        self.low, self.high, self.gain = torch.minimum(*ends), torch.maximum(*ends), self.gain / factor
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Step:
+    """A monotone elementwise operation of the model, in the model's own arithmetic.
+
+    Attributes:
+        name: Its layer.
+        apply: From a float32 table to another.
+        channels: How many columns it tells apart.
+        affine: Whether it only multiplies and adds.
+    """
+
+    name: str
+    apply: Callable[[Tensor], Tensor]
+    channels: int
+    affine: bool
+
+
+@attrs.frozen(eq=False)
+class Stream:
+    """A wire, and the steps that the model has taken since."""
+
+    wire: Wire
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def channels(self) -> int:
+        """1 if all channels are alike by construction, else their number."""
+        wire = self.wire
+        return max(*map(len, (wire.low, wire.high, wire.gain, wire.offset)), *(step.channels for step in self.steps))
+
+    def then(self, step: Step) -> "Stream":
+        return Stream(self.wire, (*self.steps, step))
+
+    def shared(self) -> "Stream":
+        """The same, for a reader that is not the only one."""
+        return Stream(attrs.evolve(self.wire, negate_weights=None), self.steps)
+
+    def real(self, table: Tensor) -> Tensor:
+        """The model's values for a table of the wire's."""
+        table = table.float() * self.wire.gain.float() + self.wire.offset.float()
+        for step in self.steps:
+            table = step.apply(table)
+        return table
+
+    def real_like(self, x: Tensor) -> Tensor:
+        """The same for a whole tensor."""
+        if not self.wire.whole and not self.steps:
+            return x
+        return from_table(self.real(as_table(x)), x)
+
+    def ends(self) -> Tensor:
+        """A table of two rows: the wire's least and greatest values."""
+        return torch.stack([end.expand(self.channels) for end in (self.wire.low, self.wire.high)])
+
+    def affine(self) -> tuple[Tensor, Tensor] | None:
+        """The gain and the offset from the wire's values to the model's, if that is all there is between them."""
+        gain, offset = self.wire.gain, self.wire.offset
+        for step in self.steps:
+            if not step.affine:
+                return None
+            at_zero, far = step.apply(torch.tensor([[0.0], [_FAR]]).repeat(1, step.channels)).double()
+            slope = (far - at_zero) / _FAR
+            gain, offset = gain * slope, offset * slope + at_zero
+        return gain, offset
+
+    def scale(self) -> Tensor | None:
+        """The step, if the wire holds the model's values as plain integers."""
+        affine = self.affine() if self.wire.whole else None
+        if affine is None or affine[1].any() or any(step.channels > 1 for step in self.steps):
+            return None  # a batch norm has no offset only until it is trained
+        return affine[0]
+
+    def flattened(self, places: int) -> "Stream":
+        """After each channel's `places` have become channels of their own."""
+        if places == 1:
+            return self
+
+        def spread(vector: Tensor) -> Tensor:
+            return vector if len(vector) == 1 else vector.repeat_interleave(places)
+
+        def widened(step: Step) -> Step:
+            def apply(table: Tensor) -> Tensor:
+                images = table.reshape(len(table), -1, places)
+                return from_table(step.apply(as_table(images)), images).flatten(1)
+
+            return step if step.channels == 1 else attrs.evolve(step, apply=apply, channels=step.channels * places)
+
+        vectors = {name: spread(getattr(self.wire, name)) for name in ("low", "high", "gain", "offset")}
+        return Stream(attrs.evolve(self.wire, negate_weights=None, **vectors), tuple(map(widened, self.steps)))  # type: ignore[arg-type]

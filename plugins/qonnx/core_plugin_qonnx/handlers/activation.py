@@ -1,0 +1,44 @@
+"""Activations and their quantizers."""
+
+import torch
+from torch import Tensor, nn
+
+from core import Grid
+from core.backend import Site
+from core.backend.onnx import ONNXBaseHandler
+from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
+from core_plugin_qonnx import finn_notes
+from core_plugin_qonnx.nodes import BipolarQuant, Mul, Quant, Trunc, plain_grid, rounding_nodes, span
+
+ACTIVATIONS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
+
+
+class ActivationHandler(ONNXBaseHandler):
+    handled_layer = ACTIVATIONS
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, ACTIVATIONS)
+        self.layer = site.layer
+        grid = site.output_grid if site.quantizes else None
+        self.nodes = nn.Sequential(*([] if grid is None else _nodes(site, grid)))
+        if grid is not None:
+            finn_notes.warn(self, finn_notes.on_activation(site, grid))
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        result: Tensor = self.nodes(self.layer.activate(x))
+        return result
+
+
+def _nodes(site: Site, grid: Grid) -> list[nn.Module]:
+    if grid.kind == "binary":  # FINN refuses any other scale in the node itself
+        return [BipolarQuant(torch.ones(())), *[Mul(grid.scale)] * bool((grid.scale != 1).any())]
+    if grid.shift is not None:
+        return [Trunc(grid)]
+    if grid.zero_point is not None and grid.zero_point.any():
+        # Quant adds its zero point before it rounds, which moves ties and costs precision. So round first.
+        clamp = Grid(
+            scale=grid.scale, zero_point=grid.zero_point, bits=grid.bits, signed=grid.signed, narrow=grid.narrow
+        )
+        return [*rounding_nodes(plain_grid(grid.scale, *span(grid), grid.rounding)), Quant(clamp)]
+    needs_relu = grid.bits == 1 and not finn_notes.follows_relu(site)  # without one, FINN takes it for a sign
+    return [*[nn.ReLU()] * needs_relu, *rounding_nodes(grid)]

@@ -1,0 +1,82 @@
+"""Pools, torch's own layers included: its exporter drops `divisor_override`, and miscounts `ceil_mode`'s windows."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core.backend import Site
+from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx.ops import conv, max_pool, torch_pads
+from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantMaxPool1d, QuantMaxPool2d
+from core_plugin_qonnx import finn_notes
+from core_plugin_qonnx.placeholders import average_pool
+
+
+class MaxPoolHandler(ONNXBaseHandler):
+    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        self.with_indices = site.layer if site.output_shape is None else None
+        geometry = Kernel1dApplHandler if isinstance(site.layer, nn.MaxPool1d) else Kernel2dApplHandler
+        self.window = geometry.window(site) if self.with_indices is None else {}
+        if set(self.window.get("dilations", [])) == {1}:  # qonnx's channels-last pool knows no such attribute
+            del self.window["dilations"]
+
+    def symbolic_execution(self, x: Tensor) -> Any:
+        if self.with_indices is not None:
+            return self.with_indices(x)
+        window = self.window
+        kernel, pads = window["kernel_shape"], window["pads"]
+        if x.dim() == len(kernel) + 1:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if any(pad >= size for pad, size in zip(pads, kernel * 2, strict=True)):  # ONNX Runtime refuses such pads
+            x, window = F.pad(x, torch_pads(pads), value=-torch.inf), window | {"pads": [0] * len(pads)}
+        return max_pool(x, **window)
+
+
+class AvgPoolHandler(ONNXBaseHandler):
+    """AveragePool, never ReduceMean, where that is torch's arithmetic. Else the windows' sums, and a division."""
+
+    handled_layer = (QuantAdaptiveAvgPool2d, QuantAvgPool2d, nn.AdaptiveAvgPool2d, nn.AvgPool2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        self.pool = pool = ordinary_pool(site)
+        self.window = window = None if pool is None else Kernel2dApplHandler.window(site, pool)
+        finn_notes.warn(self, finn_notes.on_average(site, window))
+        self.divisors: Tensor | None = None
+        if (
+            pool is not None
+            and window is not None
+            and (pool.divisor_override or window["pads"][:2] != window["pads"][2:])
+        ):
+            self.divisors = nn.Buffer(divisors(site, pool))
+            self.ones = nn.Buffer(torch.ones(site.input_shapes[0][-3], 1, *window["kernel_shape"]))
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        if x.dim() == 3:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if self.pool is None or self.window is None:
+            assert self.site.output_shape is not None
+            return F.adaptive_avg_pool2d(x, (self.site.output_shape[-2], self.site.output_shape[-1]))
+        if self.divisors is not None:
+            return conv(x, self.ones, group=len(self.ones), **self.window) / self.divisors
+        window = {name: self.window[name] for name in ("kernel_shape", "strides", "pads")}
+        return average_pool(x, count_include_pad=int(self.pool.count_include_pad), **window)
+
+
+def ordinary_pool(site: Site) -> nn.AvgPool2d | None:
+    """The site's pool. For an adaptive one, the ordinary pool that does the same, if there is one."""
+    if isinstance(site.layer, nn.AvgPool2d):
+        return site.layer
+    assert site.output_shape is not None
+    (height, width), (rows, columns) = site.input_shapes[0][-2:], site.output_shape[-2:]
+    return None if height % rows or width % columns else nn.AvgPool2d((height // rows, width // columns))
+
+
+def divisors(site: Site, pool: nn.AvgPool2d) -> Tensor:
+    """What torch divides each window's sum by."""
+    ones = torch.ones(1, 1, *site.input_shapes[0][-2:], dtype=torch.float64)
+    counts = F.avg_pool2d(ones, pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode, divisor_override=1)
+    return (counts / nn.AvgPool2d.forward(pool, ones)).round().float()

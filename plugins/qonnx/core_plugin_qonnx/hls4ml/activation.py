@@ -1,0 +1,131 @@
+"""Activations. Each quantizer becomes one or more Quant nodes that are plain fixed-point casts."""
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from core import Grid, UnsupportedError
+from core.backend import Site
+from core.backend.onnx import ONNXBaseHandler
+from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
+from core_plugin_qonnx.hls4ml.sites import functions, is_copy
+from core_plugin_qonnx.nodes import Add, Quant, levels, plain_grid, rounding_nodes, span
+
+_TABLE = "hls4ml approximates this function with a table or short constants, so it would compute other values."
+_USE_RELU = "Use QuantReLU, QuantHardTanh or QuantIdentity. Apply a final softmax or sigmoid outside the model."
+
+
+class ActivationHandler(ONNXBaseHandler):
+    handled_layer = (
+        *(QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh),
+        *(nn.ReLU, *functions("relu")),
+    )
+
+    def prepare_for_export(self, site: Site) -> None:
+        function = site.layer.module if isinstance(site.layer, QuantActivation) else site.function or site.layer
+        is_relu = isinstance(function, nn.ReLU) or function in functions("relu")
+        if not is_relu and not isinstance(function, nn.Identity | nn.Hardtanh):
+            raise UnsupportedError(_TABLE, _USE_RELU)
+        self.nodes = nn.Sequential(*[nn.ReLU()] * is_relu)
+        grid = site.output_grid if site.quantizes else None
+        if grid is None:
+            if isinstance(function, nn.Hardtanh):
+                raise _no_clip()
+            return
+        if not grid.per_tensor:
+            cause = "hls4ml has one fixed-point type for a tensor, not a scale for each channel."
+            raise UnsupportedError(cause, "Use `per_channel=False` for activations.")
+        if grid.rounding not in ("half_even", "half_up", "floor"):
+            cause = f"hls4ml cannot round '{grid.rounding}'."
+            raise UnsupportedError(cause, "Use the rounding 'half_even', 'half_up' or 'floor'.")
+        if not is_relu:
+            _require_sole_reader(site)
+        if not grid.power_of_two:
+            self._on_float_scale(site)
+        zero_point = None if grid.zero_point is None else grid.zero_point.reshape(())
+        grid = attrs.evolve(grid, scale=grid.scale.detach().reshape(()), zero_point=zero_point)
+        low, high = span(grid)
+        if isinstance(function, nn.Hardtanh):  # rounding keeps order, so the clip can follow it
+            low, high = levels(torch.tensor([function.min_val, function.max_val]).float(), grid).tolist()
+        self.nodes.extend(_sign(grid.scale, low, high) if grid.kind == "binary" else _integers(grid, low, high))
+
+    def symbolic_execution(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        result: Tensor = self.nodes(x)
+        return result
+
+    def _on_float_scale(self, site: Site) -> None:
+        if _has_readers(site):
+            cause = "hls4ml moves a scale that is no power of two into one of its readers, and the others lose it."
+            raise UnsupportedError(cause, "Use `power_of_two=True` for a tensor that several layers read.")
+        self.warn(
+            "its scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise.",
+            "Use `power_of_two=True`.",
+        )
+
+
+class TableHandler(ONNXBaseHandler):
+    """Only to say why."""
+
+    handled_layer = (
+        *(nn.Sigmoid, nn.Tanh, nn.Softmax, nn.LogSoftmax, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.Softplus),
+        *functions("sigmoid tanh softmax log_softmax leaky_relu elu selu softplus"),
+    )
+
+    def prepare_for_export(self, site: Site) -> None:
+        raise UnsupportedError(_TABLE, _USE_RELU)
+
+    def symbolic_execution(self, *args: object, **kwargs: object) -> Tensor:
+        raise UnsupportedError(_TABLE, _USE_RELU, self.site.name)
+
+
+class ClipHandler(TableHandler):
+    handled_layer = (nn.Hardtanh, *functions("hardtanh relu6 clamp clip"))
+
+    def prepare_for_export(self, site: Site) -> None:
+        raise _no_clip()
+
+
+def _no_clip() -> UnsupportedError:
+    return UnsupportedError("hls4ml has no Clip.", "Use `QuantHardTanh(spec, min_val=..., max_val=...)`.")
+
+
+def _integers(grid: Grid, low: float, high: float) -> list[nn.Module]:
+    """Rounds as `grid` does, and clamps to these numbers of steps. An unsigned cast, shifted, clamps at any bound."""
+    scale = grid.scale
+    whole = plain_grid(scale, min(low, 0), high)
+    rounding = attrs.evolve(whole, rounding=grid.rounding)
+    # Half a step of the input keeps float noise from deciding which bits are dropped.
+    nodes: list[nn.Module] = [Add(scale / 2.0 ** (grid.shift + 1))] if grid.shift and not grid.power_of_two else []
+    nodes += rounding_nodes(rounding if grid.shift != 0 else whole)
+    unsigned, offset = Grid(scale=scale, bits=whole.bits, signed=False), 0.0
+    for is_needed, wanted in ((low > whole.min_code, -low), (high < whole.max_code, unsigned.max_code - high)):
+        if is_needed:
+            nodes += [*[Add(scale * (wanted - offset))] * (wanted != offset), Quant(unsigned)]
+            offset = wanted
+    return [*nodes, Add(scale * -offset), Quant(whole)] if offset else nodes
+
+
+def _sign(scale: Tensor, low: float, high: float) -> list[nn.Module]:
+    """Not BipolarQuant: hls4ml folds a batch norm into that wrongly, and its one-bit type has no zero for padding."""
+    ternary = Grid(scale=scale, bits=2, narrow=True)
+    if low == high:
+        raise UnsupportedError("it gives one sign for all inputs.", "Let `min_val` be below zero, and `max_val` not.")
+    return [Quant(attrs.evolve(ternary, scale=2 * scale, rounding="floor")), Add(scale), Quant(ternary)]
+
+
+def _has_readers(site: Site) -> bool:
+    """Whether several sites read the result, directly or through copies."""
+    return len(site.users) + site.is_output > 1 or any(is_copy(user) and _has_readers(user) for user in site.users)
+
+
+def _require_sole_reader(site: Site) -> None:
+    source = site.producers[0]
+    while source is not None and is_copy(source):
+        source = source.producers[0]
+    if source is not None and not source.quantizes and _has_readers(source):
+        moves = isinstance(source.layer, nn.MaxPool2d | nn.Flatten) or source.function in functions("max_pool2d")
+        if not moves:
+            raise UnsupportedError(
+                f"hls4ml would apply it to `{source.name}` itself, whose result other layers read too.",
+                f"Put one quantized activation after `{source.name}`, and let all of them read that.",
+            )

@@ -1,0 +1,28 @@
+"""The manager of the `hls4ml` target."""
+
+from core.backend import Site
+from core_plugin_qonnx.hls4ml.activation import ActivationHandler, ClipHandler, TableHandler
+from core_plugin_qonnx.hls4ml.matrix import AvgPoolHandler, ConvHandler, LinearHandler
+from core_plugin_qonnx.hls4ml.plain import (
+    ArithmeticHandler,
+    BatchNormHandler,
+    CatHandler,
+    CopyHandler,
+    MaxPoolHandler,
+    ReshapeHandler,
+)
+from core_plugin_qonnx.manager import QONNXManager
+
+
+class HLS4MLManager(QONNXManager):
+    """The part of QONNX that hls4ml converts, and computes as qonnx does."""
+
+    name = "hls4ml"
+    handlers = (
+        *(ActivationHandler, ArithmeticHandler, AvgPoolHandler, BatchNormHandler, CatHandler, ClipHandler),
+        *(ConvHandler, CopyHandler, LinearHandler, MaxPoolHandler, ReshapeHandler, TableHandler),
+    )
+
+    def keeps(self, site: Site) -> bool:
+        """Only work on constants, which is done before the file is written."""
+        return all(constant is not None for constant in site.constants)

@@ -1,0 +1,117 @@
+"""Operations that hls4ml takes as standard operators, within limits."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from core import UnsupportedError
+from core.backend import Site
+from core.backend.onnx import Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
+from core.backend.onnx.ops import max_pool
+from core.nn import QuantCat, QuantEltwiseAdd, QuantMaxPool1d, QuantMaxPool2d
+from core_plugin_qonnx.hls4ml.sites import COPIES, arguments, functions, require_rank
+
+
+class CopyHandler(NoOpHandler):
+    handled_layer = COPIES
+
+
+class _AsItIs(ONNXBaseHandler):
+    def prepare_for_export(self, site: Site) -> None:
+        self.layer = site.layer
+
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
+        function: Any = self.site.function if self.layer is None else self.layer
+        return function(*args, **kwargs)
+
+
+class BatchNormHandler(_AsItIs):
+    handled_layer = (nn.BatchNorm1d, nn.BatchNorm2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        super().prepare_for_export(site)
+        if getattr(site.layer, "running_mean", None) is None:
+            raise UnsupportedError("it takes its statistics from each batch.", "Set `track_running_stats=True`.")
+
+
+class ArithmeticHandler(_AsItIs):
+    handled_layer = (
+        QuantEltwiseAdd,
+        *functions("add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__"),
+        *functions("div divide true_divide __truediv__"),
+    )
+
+    def prepare_for_export(self, site: Site) -> None:
+        super().prepare_for_export(site)
+        shapes = [shape for shape, constant in zip(site.input_shapes, site.constants, strict=True) if constant is None]
+        if any(shape != site.output_shape for shape in shapes):
+            raise UnsupportedError("hls4ml broadcasts only constants.", "Give both branches one shape.")
+        is_division = site.function in functions("div divide true_divide __truediv__")
+        by_tensor = isinstance(site.args[-1], Tensor) and site.args[-1].is_meta
+        if is_division and (by_tensor or site.kwargs):
+            raise UnsupportedError("hls4ml divides only by a constant, without rounding.", "Use a quantizer to round.")
+
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
+        return super().symbolic_execution(*args, **kwargs) if self.layer is None else args[0] + args[1]
+
+
+class ReshapeHandler(ONNXBaseHandler):
+    handled_layer = (nn.Flatten, nn.Unflatten, *functions("flatten unflatten view reshape squeeze unsqueeze"))
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert site.output_shape is not None
+        self.shape = site.output_shape
+        if site.constants[0] is None and (self.shape[:1] != (1,) or len(self.shape) not in (2, 3, 4)):
+            cause = f"for one sample it gives the shape {tuple(self.shape)}, which hls4ml cannot take."
+            raise UnsupportedError(cause, "Keep the batch as the first of 2 to 4 dimensions.")
+
+    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x if x.shape == self.shape else x.reshape(self.shape)
+
+
+class MaxPoolHandler(ONNXBaseHandler):
+    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d, *functions("max_pool1d max_pool2d"))
+
+    def prepare_for_export(self, site: Site) -> None:
+        if len(site.input_shapes[0]) != 4 or site.output_shape is None:
+            cause = "hls4ml reads a max pool right only on a batch of images, and without indices."
+            raise UnsupportedError(cause, "For a sequence, use Conv2d and MaxPool2d with kernels of shape (k, 1).")
+        given = arguments(site, "input kernel_size stride padding dilation")
+        pool = site.layer or nn.MaxPool2d(given["kernel_size"], given.get("stride") or None, given.get("padding", 0))
+        self.window = window = Kernel2dApplHandler.window(site, pool)
+        if (
+            max(window.pop("dilations")) > 1
+            or given.get("dilation", 1) not in (1, (1, 1), [1, 1])
+            or any(window["pads"])
+        ):
+            cause = "hls4ml's pools have no padding and no dilation."
+            raise UnsupportedError(cause, "Use `padding=0`, `dilation=1` and no `ceil_mode`.")
+        if window["strides"] != window["kernel_shape"]:
+            self.warn("with `io_stream`, hls4ml needs a stride as large as the kernel.", "Use `io_parallel`.")
+
+    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return max_pool(x, **self.window)
+
+
+class CatHandler(ONNXBaseHandler):
+    """Two tensors at a time."""
+
+    handled_layer = (QuantCat, *functions("cat concat concatenate"))
+
+    def prepare_for_export(self, site: Site) -> None:
+        require_rank(site, 2, 3, 4)
+        assert site.output_shape is not None
+        if any(constant is not None for constant in site.constants) or site.output_shape[0] != 1:
+            raise UnsupportedError("hls4ml joins only branches, and not along the batch.", "Use `dim=1`.")
+        sizes = zip(site.input_shapes[0], site.output_shape, strict=True)
+        self.dim = next((dim for dim, (before, after) in enumerate(sizes) if before != after), 1)
+
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
+        return functools.reduce(lambda a, b: torch.cat([a, b], self.dim), _parts(*args, *kwargs.values()))
+
+
+def _parts(*values: Any) -> Iterator[Tensor]:
+    yield from next(value for value in values if isinstance(value, list | tuple))

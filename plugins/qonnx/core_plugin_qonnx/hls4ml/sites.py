@@ -1,0 +1,37 @@
+"""Questions about sites that several handlers ask."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core import UnsupportedError
+from core.backend import Site
+
+
+def functions(names: str) -> tuple[Any, ...]:
+    """The torch functions and Tensor methods of these names."""
+    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
+    return tuple(dict.fromkeys(function for function in found if callable(function)))
+
+
+COPIES = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, *functions("dropout dropout2d clone contiguous detach"))
+
+
+def is_copy(site: Site) -> bool:
+    layers = tuple(each for each in COPIES if isinstance(each, type))
+    return not site.quantizes and (site.function in COPIES or isinstance(site.layer, layers))
+
+
+def arguments(site: Site, names: str) -> dict[str, Any]:
+    """A call's arguments by name."""
+    return dict(zip(names.split(), site.args, strict=False)) | site.kwargs
+
+
+def require_rank(site: Site, *ranks: int) -> None:
+    shape = site.input_shapes[0]
+    if len(shape) not in ranks or shape[0] != 1:
+        dims = " or ".join(map(str, ranks))
+        cause = f"for one sample its input has the shape {tuple(shape)}, which hls4ml cannot take here."
+        raise UnsupportedError(cause, f"Give it {dims} dimensions, of which the first is the batch.")

@@ -1,0 +1,116 @@
+"""QONNX nodes with their constants, from which the handlers spell out a grid."""
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from core import Grid
+from core_plugin_qonnx.placeholders import bipolar_quant, quant, trunc
+
+MODES = {"half_even": "ROUND", "floor": "FLOOR", "ceil": "CEIL", "to_zero": "DOWN", "half_away": "HALF_UP"}
+
+
+def _constant(value: Tensor | float) -> nn.Buffer:
+    return nn.Buffer(torch.as_tensor(value).detach().float().clone(memory_format=torch.contiguous_format))
+
+
+def plain_grid(scale: Tensor, low: float, high: float, rounding: str = "half_even") -> Grid:
+    """The narrowest grid without a zero point that holds these codes. A signed one has two bits at least."""
+    low, high = int(low), max(int(high), 0)
+    if low >= 0:
+        return Grid(scale=scale, bits=max(high.bit_length(), 1), signed=False, rounding=rounding)
+    bits = max(max(high, -low - 1).bit_length() + 1, 2)
+    return Grid(scale=scale, bits=bits, narrow=low > -(1 << (bits - 1)), rounding=rounding)
+
+
+def span(grid: Grid) -> tuple[float, float]:
+    """The least and the greatest `code - zero_point`."""
+    zero_point = torch.zeros(()) if grid.zero_point is None else grid.zero_point
+    return grid.min_code - float(zero_point.max()), grid.max_code - float(zero_point.min())
+
+
+def levels(x: Tensor, grid: Grid) -> Tensor:
+    """`code - zero_point` for each element, in float32."""
+    return (grid.encode(x) - (0 if grid.zero_point is None else grid.zero_point.long())).float()
+
+
+class Quant(nn.Module):
+    """One Quant node. Beside a vector of scales, as a bias has, FINN needs a zero point of shape (1,)."""
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self.scale = _constant(grid.scale)
+        zero = torch.zeros((1,) if grid.scale.dim() == 1 else ())
+        self.zero_point = _constant(zero if grid.zero_point is None else grid.zero_point)
+        self.bits = _constant(grid.bits)
+        self.signed, self.narrow, self.mode = int(grid.signed), int(grid.narrow), MODES[grid.rounding]
+
+    def forward(self, x: Tensor) -> Tensor:
+        operands = self.scale, self.zero_point, self.bits
+        return quant(x, *operands, signed=self.signed, narrow=self.narrow, rounding_mode=self.mode)
+
+
+class BipolarQuant(nn.Module):
+    def __init__(self, scale: Tensor) -> None:
+        super().__init__()
+        self.scale = _constant(scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return bipolar_quant(x, self.scale)
+
+
+class Trunc(nn.Module):
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        shift = grid.shift or 0
+        self.scale, self.out_scale = _constant(grid.scale / 2.0**shift), _constant(grid.scale)
+        self.zero_point, self.in_bits, self.out_bits = _constant(0), _constant(grid.bits + shift), _constant(grid.bits)
+        self.signed = int(grid.signed)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return trunc(x, self.scale, self.zero_point, self.in_bits, self.out_scale, self.out_bits, signed=self.signed)
+
+
+class Add(nn.Module):
+    def __init__(self, term: Tensor) -> None:
+        super().__init__()
+        self.term = _constant(term)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.term
+
+
+class Mul(nn.Module):
+    def __init__(self, factor: Tensor) -> None:
+        super().__init__()
+        self.factor = _constant(factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factor
+
+
+class Stored(nn.Module):
+    """A weight or a bias. On a grid it is stored already quantized, behind a node of its own that names the grid."""
+
+    def __init__(self, values: Tensor, grid: Grid | None = None) -> None:
+        super().__init__()
+        self.values = _constant(values)
+        self.node: nn.Module = nn.Identity()
+        if grid is not None:
+            rounded = attrs.evolve(grid, rounding="half_even")
+            self.node = BipolarQuant(grid.scale) if grid.kind == "binary" else Quant(rounded)
+
+    def forward(self) -> Tensor:
+        result: Tensor = self.node(self.values)
+        return result
+
+
+def rounding_nodes(grid: Grid) -> list[nn.Module]:
+    """Rounds and clamps to an integer grid without a zero point.
+
+    QONNX has no mode that sends ties up. Flooring to half steps and adding a quarter step leaves no tie to decide.
+    """
+    if grid.rounding != "half_up":
+        return [Quant(grid)]
+    halves = Grid(scale=grid.scale / 2, bits=grid.bits + 1, signed=grid.signed, rounding="floor")
+    return [Quant(halves), Add(grid.scale / 4), Quant(attrs.evolve(grid, rounding="half_even"))]

@@ -1,0 +1,72 @@
+"""The nodes of QONNX, each with its arithmetic."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.backend import placeholder
+from core.backend.onnx.ops import conv, matmul, max_pool
+from core.function import binary_sign, max_int, min_int
+
+DOMAIN = "qonnx.custom_op.general"
+
+
+def _half_away(x: Tensor) -> Tensor:
+    whole = x.trunc()
+    return whole + x.sign() * ((x - whole).abs() >= 0.5)
+
+
+_ROUNDING: dict[str, Callable[[Tensor], Tensor]] = {
+    "ROUND": torch.round,
+    "FLOOR": torch.floor,
+    "CEIL": torch.ceil,
+    "DOWN": torch.trunc,
+    "HALF_UP": _half_away,
+}
+
+
+def _clamped(x: Tensor, bits: Tensor, signed: int, narrow: int) -> Tensor:
+    return torch.clamp(x, min_int(bool(signed), bool(narrow), bits), max_int(bool(signed), bool(narrow), bits))
+
+
+@placeholder(f"{DOMAIN}::Quant")
+def quant(
+    x: Tensor, scale: Tensor, zero_point: Tensor, bits: Tensor, *, signed: int, narrow: int, rounding_mode: str
+) -> Tensor:
+    """The zero point goes in before the rounding, so it can move a tie."""
+    return (_ROUNDING[rounding_mode](_clamped(x / scale + zero_point, bits, signed, narrow)) - zero_point) * scale
+
+
+@placeholder(f"{DOMAIN}::BipolarQuant")
+def bipolar_quant(x: Tensor, scale: Tensor) -> Tensor:
+    return binary_sign(x) * scale
+
+
+@placeholder(f"{DOMAIN}::Trunc")
+def trunc(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    in_bits: Tensor,
+    out_scale: Tensor,
+    out_bits: Tensor,
+    *,
+    signed: int,
+    narrow: int = 0,
+    rounding_mode: str = "FLOOR",
+) -> Tensor:
+    """The form of the domain's version 2, with a zero point of 0."""
+    shifted = torch.round(x / scale) / torch.exp2(torch.log2(out_scale / scale).round())
+    return _ROUNDING[rounding_mode](_clamped(shifted, out_bits, signed, narrow)) * out_scale
+
+
+@placeholder("AveragePool")
+def average_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int], pads: Sequence[int], count_include_pad: int
+) -> Tensor:
+    return F.avg_pool2d(x, list(kernel_shape), list(strides), list(pads[:2]), False, bool(count_include_pad))
+
+
+PLACEHOLDERS = (quant, bipolar_quant, trunc, average_pool, conv, matmul, max_pool)
