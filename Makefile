@@ -1,4 +1,4 @@
-# Needs Python 3.11 or later. Each target makes its own environment, under .venvs/ and .tox/.
+# Needs Python 3.11 or later; `test` needs g++ too. Each target makes its own environment, under .venvs/ and .tox/.
 PYTHON ?= python3
 DEMO := .venvs/demo
 TOX := .venvs/tox

@@ -49,6 +49,7 @@ class Design:
 
     Attributes:
         outputs: For each stage that runs in Python, the first output on all samples.
+        streamlined: The nodes after streamlining.
         software: The nodes that were not converted.
         layers: The specialised layers of the one partition.
         floats: Those of them with a float stream.
@@ -56,6 +57,7 @@ class Design:
     """
 
     outputs: dict = attrs.Factory(dict)
+    streamlined: list = attrs.Factory(list)
     software: list = attrs.Factory(list)
     layers: list = attrs.Factory(list)
     floats: list = attrs.Factory(list)
@@ -77,6 +79,8 @@ def build(proto, inputs):
         for stage in (tidy, streamline, convert, minimize):
             model = stage(model)
             design.outputs[stage.__name__] = _run(model, np.asarray(inputs))
+            if stage is streamline:
+                design.streamlined = [node.op_type for node in model.graph.node]
         design.software = [node.op_type for node in model.graph.node if not node.domain.startswith(HARDWARE)]
         model = specialize(model, folder)
         for node in model.graph.node:

@@ -68,3 +68,14 @@ class Lambda(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+class Parallel(nn.ModuleList):
+    """Many cases in one export."""
+
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+def apply(function):
+    return Lambda(lambda _, x: function(x))

@@ -32,7 +32,7 @@ class HostInput(nn.Module):
         self._datatype = wire.datatype
         operand.nodes.append(self)
         if wire.binary:  # FINN's XNOR layers need a MultiThreshold to turn -1 and +1 into one bit
-            operand.nodes.append(Thresholding(torch.tensor([[-1.0, 0.0, 0.0]]), wire.datatype, binary=True))
+            operand.nodes.append(Thresholding(torch.tensor([[-2.0, 0.0, 0.0]]), wire.datatype, binary=True))
         operand.stream = Stream(wire)
 
     def encode(self, x: Tensor) -> Tensor:

@@ -34,7 +34,6 @@ class Wire:
         binary: Whether it holds only -1 and +1.
         negate_weights: Set while the weights that give it may still change sign, since nothing else reads it.
         reshaped: Whether the last node changed its shape. At an output, the host then does that and all the rest.
-        broken: Whether it stands in for a layer that was refused. What follows from that is not reported.
     """
 
     low: Tensor = attrs.field(default=torch.tensor(-(2.0**64)), converter=_vector)
@@ -46,7 +45,6 @@ class Wire:
     binary: bool = False
     negate_weights: Callable[[Tensor], None] | None = None
     reshaped: bool = False
-    broken: bool = False
 
     def multiply(self, factor: Tensor) -> None:
         """Takes note that the file multiplies each channel by a whole number."""

@@ -4,20 +4,13 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from models import Lambda, calibrated, cnn, fixed, images, po2
+from models import Lambda, Parallel, calibrated, cnn, fixed, images, po2
 from runtime import initializers, run_file
 from torch import nn
 
 import core
 from core import nn as qnn
 from core.quant import Binary, IntBias, Ternary
-
-
-class Parallel(nn.ModuleList):
-    """Many cases in one export."""
-
-    def forward(self, x):
-        return [layer(x) for layer in self]
 
 
 def assert_exports(model, draw=images, tolerance=0.0):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from core import UnsupportedError
 from core.backend import Site
 from core.backend.onnx import ONNXBaseHandler
+from core_plugin_finn.datatypes import IntType
 from core_plugin_finn.operand import Operand
 from core_plugin_finn.streams import Stream, Wire
 from core_plugin_finn.tail import Tail
@@ -58,7 +59,6 @@ class StreamHandler(ONNXBaseHandler):
         if not operands:
             self.constant = nn.Buffer(site.call().detach())
             return
-        follows_refusal = any(operand.stream.wire.broken for operand in operands)
         try:
             with torch.no_grad():
                 if site.output_shape is None:
@@ -67,9 +67,8 @@ class StreamHandler(ONNXBaseHandler):
                 if self.last_site.is_output:
                     self.tail = self._tail()
         except UnsupportedError as error:
-            self.stream = Stream(Wire(whole=False, broken=True))
-            if not follows_refusal:
-                self.error(error.cause, error.remedy)
+            self.error(error.cause, error.remedy)
+            self.stream = _stand_in(self.last_site)
         self.manager._streams[self.last_site] = self.stream
 
     def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -120,8 +119,16 @@ class StreamHandler(ONNXBaseHandler):
             wire.multiply(sign)
             gain = gain * sign
         assert site.output_shape is not None
-        on_host = wire.whole and (self.manager.integer_input or wire.reshaped)
+        on_host = wire.whole and (self.manager.integer_input or wire.reshaped or len(site.output_shape) == 3)
         return Tail(gain, offset, site.output_shape, last, on_host)
+
+
+def _stand_in(site: Site) -> Stream:
+    """For a site that was refused, so that the sites after it report only their own problems."""
+    grid = site.output_grid
+    gain = 1.0 if grid is None else grid.scale.min()
+    binary = grid is not None and grid.kind == "binary"
+    return Stream(Wire(low=0, high=1, gain=gain, datatype=IntType(2, signed=False), binary=binary))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -60,7 +60,7 @@ class ElementwiseHandler(StreamHandler):
         quantization = Quantization(site.output_grid, len(operand.shape))
         if _is_quantized_again(site):
             return operand.stream.then(quantization.step(site.name))
-        if self.manager.integer_input and not operand.stream.wire.whole and not operand.stream.wire.broken:
+        if self.manager.integer_input and not operand.stream.wire.whole:
             host = HostInput(site, operand, quantization)
             self.manager._host_inputs[host.name] = host
         else:

@@ -17,7 +17,7 @@ class ReshapeHandler(StreamHandler):
         (operand,) = operands
         before, after, stream = operand.shape, site.output_shape, operand.stream
         assert after is not None
-        self.shape = after
+        self.shape = (*after, 1) if len(after) == 3 and before != after else after  # a sequence is held as an image
         if before != after:
             stream = Stream(attrs.evolve(stream.wire, negate_weights=None, reshaped=True), stream.steps)
         if stream.channels == 1 or before[:2] == after[:2]:
@@ -29,5 +29,4 @@ class ReshapeHandler(StreamHandler):
 
     def compute(self, *tensors: Tensor) -> Tensor:
         (x,) = tensors
-        is_held_so = x.shape == self.shape or (len(self.shape) == 3 and x.shape == (*self.shape, 1))
-        return x if is_held_so else x.reshape(self.shape)
+        return x if len(self.shape) == 3 or x.shape == self.shape else x.reshape(self.shape)

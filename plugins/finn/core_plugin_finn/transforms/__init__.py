@@ -3,7 +3,7 @@
 from core_plugin_finn.transforms.annotations import WriteAnnotations
 from core_plugin_finn.transforms.bipolar import UseBipolar
 from core_plugin_finn.transforms.ends import ShapeOnHost
-from core_plugin_finn.transforms.forks import PoolForksChannelsLast
+from core_plugin_finn.transforms.layouts import ChannelsLast
 from core_plugin_finn.transforms.order import ShapeInputFirst, ThresholdFirst
 
 PASSES = (
@@ -11,7 +11,7 @@ PASSES = (
     ThresholdFirst(),
     ShapeInputFirst(),
     UseBipolar(),
-    PoolForksChannelsLast(),
+    ChannelsLast(),
     ShapeOnHost(),
     "eliminate_unused_initializer",
 )

@@ -1,4 +1,4 @@
-"""Works round FINN's handling of a max pool with several readers."""
+"""Turns those nodes channels-last that FINN would rearrange wrongly."""
 
 import onnx_ir as ir
 
@@ -6,21 +6,36 @@ from core_plugin_finn.placeholders import DOMAIN
 from core_plugin_finn.transforms.graph import shape_of
 
 
-class PoolForksChannelsLast(ir.passes.InPlacePass):
-    """Writes such a pool as MaxPoolNHWC. FINN would rearrange it for its first reader alone, and break the others."""
+class ChannelsLast(ir.passes.InPlacePass):
+    """FINN rearranges a max pool for its first reader alone, and breaks the others.
+
+    It also tells an image's layout from that of the graph's input. Where that is no image, it takes the last dimension
+    for the channels of any thresholds that follow no convolution.
+    """
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        graph = model.graph
-        pools = [node for node in graph if node.op_type == "MaxPool"]
-        forks = [node for node in pools if len(node.outputs[0].uses()) + node.outputs[0].is_graph_output() > 1]
-        for node in forks:
+        from_images = all(len(shape_of(value)) == 4 for value in model.graph.inputs)
+        count = len(model.graph)
+        for node in list(model.graph):
             source, result = node.inputs[0], node.outputs[0]
-            before = ir.node("Transpose", [source], {"perm": [0, 2, 3, 1]})
-            pool = ir.node("MaxPoolNHWC", before.outputs, dict(node.attributes), domain=DOMAIN)
-            after = ir.node("Transpose", pool.outputs, {"perm": [0, 3, 1, 2]})
-            for new, like in ((before, source), (pool, result)):
-                batch, channels, *size = shape_of(like)
-                new.outputs[0].shape, new.outputs[0].type = ir.Shape([batch, *size, channels]), result.type
-            ir.convenience.replace_nodes_and_values(graph, node, [node], [before, pool, after], [result], after.outputs)
+            if node.op_type == "MaxPool" and len(result.uses()) + result.is_graph_output() > 1:
+                _wrap(node, "MaxPoolNHWC", {})
+            elif node.op_type == "MultiThreshold" and len(shape_of(result)) == 4 and not from_images:
+                producer = None if source is None else source.producer()
+                if producer is None or producer.op_type != "Conv":
+                    _wrap(node, node.op_type, {"data_layout": "NHWC"})
+        if len(model.graph) > count:
             model.opset_imports.setdefault(DOMAIN, 1)
-        return ir.passes.PassResult(model, modified=bool(forks))
+        return ir.passes.PassResult(model, modified=len(model.graph) > count)
+
+
+def _wrap(node: ir.Node, op_type: str, attributes: dict[str, str]) -> None:
+    source, result = node.inputs[0], node.outputs[0]
+    before = ir.node("Transpose", [source], {"perm": [0, 2, 3, 1]})
+    inner = ir.node(op_type, [*before.outputs, *node.inputs[1:]], {**node.attributes, **attributes}, domain=DOMAIN)
+    after = ir.node("Transpose", inner.outputs, {"perm": [0, 3, 1, 2]})
+    for new, like in ((before, source), (inner, result)):
+        batch, channels, *size = shape_of(like)
+        new.outputs[0].shape, new.outputs[0].type = ir.Shape([batch, *size, channels]), result.type
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [before, inner, after], [result], after.outputs)

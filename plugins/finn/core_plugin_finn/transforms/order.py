@@ -28,7 +28,8 @@ class ShapeInputFirst(ir.passes.InPlacePass):
             if len(constant(node.inputs[1])) > 1 or not is_input(node.inputs[0]):
                 continue
             while (after := only_reader(node.outputs[0])) is not None and after.op_type in ("Reshape", "Transpose"):
-                if len(shape_of(after.outputs[0])) not in LAYOUTS:
+                to_channels_last = tuple(after.attributes.get_ints("perm", ())) == (0, 2, 3, 1)
+                if to_channels_last or len(shape_of(after.outputs[0])) not in LAYOUTS:
                     break
                 _swap(node, after)
                 modified = True

@@ -45,7 +45,8 @@ class AvgPoolHandler(ONNXBaseHandler):
         self.pool = pool = ordinary_pool(site)
         self.window = window = None if pool is None else Kernel2dApplHandler.window(site, pool)
         finn_notes.warn(self, finn_notes.on_average(site, window))
-        self.divisors: Tensor | None = None
+        self.divisors: Tensor | None
+        self.register_buffer("divisors", None)
         if (
             pool is not None
             and window is not None

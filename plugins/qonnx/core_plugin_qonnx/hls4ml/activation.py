@@ -34,7 +34,9 @@ class ActivationHandler(ONNXBaseHandler):
             return
         if not grid.per_tensor:
             cause = "hls4ml has one fixed-point type for a tensor, not a scale for each channel."
-            raise UnsupportedError(cause, "Use `per_channel=False` for activations.")
+            raise UnsupportedError(
+                cause, "Use `per_channel=False` for it, and for the weights that a Trunc or a clamp follows."
+            )
         if grid.rounding not in ("half_even", "half_up", "floor"):
             cause = f"hls4ml cannot round '{grid.rounding}'."
             raise UnsupportedError(cause, "Use the rounding 'half_even', 'half_up' or 'floor'.")

@@ -1,0 +1,131 @@
+"""What `check` lets pass, FINN builds and computes right."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from dataflow_networks import random_network, rich_in_ties
+from finn_flow import build
+from models import Lambda, apply, calibrated, fixed, po2
+from torch import nn
+
+import core
+from core import nn as qnn
+from core.quant import Binary, Fixed, IntBias, Ternary, Trunc
+
+ON_HOST = {"Transpose", "Flatten", "Squeeze", "Unsqueeze", "Cast", "DequantizeLinear", "Sum", "Softmax"}
+WEIGHTS = {"weight_quant": po2(3), "bias": False}
+BINARY = {"weight_quant": Binary(power_of_two=True), "bias": False}
+
+
+def assert_builds(model, x, target="finn", tolerance=0.0):
+    design = build(core.export(model, target, x[:1], verify=False).model, x)
+    assert set(design.software) <= ON_HOST
+    for stage, outputs in design.outputs.items():
+        np.testing.assert_allclose(outputs, model(x).detach(), rtol=0, atol=tolerance, err_msg=stage)
+    return design
+
+
+def conv(inputs, outputs, kernel, **options):
+    return qnn.QuantConv2d(inputs, outputs, kernel, **(WEIGHTS | options))
+
+
+def relu(**options):
+    return qnn.QuantReLU(po2(3), **options)
+
+
+def falling(channels):
+    norm = nn.BatchNorm2d(channels)
+    norm.weight.data[::2] = -1
+    return norm
+
+
+def pool_with_two_readers():
+    add = Lambda(lambda m, x: m.add(m.conv(x), x), conv=conv(4, 4, 1), add=qnn.QuantEltwiseAdd(input_quant=po2(4)))
+    return [conv(2, 4, 3), relu(), nn.MaxPool2d(2), add]
+
+
+STRUCTURES = {
+    "a depthwise layer of one pixel first": lambda: [conv(2, 2, 1, groups=2), relu()],
+    "a pool with two readers": pool_with_two_readers,
+    "a falling function after a pool": lambda: [conv(2, 4, 3), nn.MaxPool2d(2), falling(4), relu()],
+    "windows on one pixel": lambda: [
+        *(conv(2, 4, 6, stride=7), relu(), conv(4, 4, 3, padding=1), relu()),
+        *(conv(4, 4, 1, groups=4), relu(), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+    ],
+    "average pools": lambda: [
+        *(conv(2, 4, 1), qnn.QuantIdentity(po2(2)), qnn.QuantAvgPool2d(3, 1, output_quant=po2(4)), relu()),
+        *(apply(lambda x: F.avg_pool2d(x, 2, 2, 1)), conv(4, 3, 2), apply(lambda x: x.mean((2, 3)))),
+    ],
+    "a sequence": lambda: [
+        *(qnn.QuantConv1d(2, 4, 3, padding=2, dilation=2, **WEIGHTS), relu(), nn.MaxPool1d(2)),
+        qnn.QuantConv1d(4, 4, 3, groups=4, weight_quant=po2(4), bias_quant=IntBias(), input_quant=po2(4)),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_structures_that_finn_takes_in_one_form_only(name):
+    x, layers = rich_in_ties(4, 2, 6, 6), STRUCTURES[name]()
+    x = x.flatten(2) if isinstance(layers[0], nn.Conv1d) else x
+    assert_builds(calibrated(nn.Sequential(qnn.QuantIdentity(po2(4)), *layers), x), x)
+
+
+def test_a_truncating_pool_is_one_layer():
+    x, pool = rich_in_ties(4, 2, 6, 6), qnn.QuantAvgPool2d(3, output_quant=Trunc(3))
+    model = nn.Sequential(relu(return_quant_tensor=True), pool, nn.Flatten(), qnn.QuantLinear(8, 3, **WEIGHTS))
+    design = assert_builds(calibrated(model, x), x, tolerance=1e-6)  # a ninth is no power of two
+    assert (design.count("Pool"), design.count("Thresholding")) == (1, 1)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (12,)])
+def test_thresholds_for_each_channel_of_an_input_that_is_no_image(shape):
+    x, norm = rich_in_ties(4, *shape), nn.BatchNorm1d(3)
+    norm.weight.data = torch.tensor([1.0, -2.0, 0.5])
+    model = nn.Sequential(apply(lambda x: x.view(len(x), 3, -1)), norm, relu(), nn.MaxPool1d(2))
+    assert_builds(calibrated(model, x), x)
+
+
+@pytest.mark.parametrize("gains", [[0.0, 1.0, 1.0], [1.0, 1.0, 1.0]])
+def test_high_thresholds_survive_in_an_xnor_layer(gains):
+    """FINN sizes the count of equal bits by the weights of one sign: 15 at most here, where inputs reach 24."""
+    layer, norm = qnn.QuantLinear(24, 3, weight_quant=Binary(scale=Fixed(1.0)), bias=False), nn.BatchNorm1d(3)
+    layer.weight.data = torch.tensor([1.0, -1.0]).repeat(3, 12)
+    norm.weight.data, norm.bias.data = torch.tensor(gains), torch.tensor([-1.0, -21.0, 3.0])
+    model = nn.Sequential(qnn.QuantIdentity(Binary()), layer, norm, qnn.QuantIdentity(Ternary())).eval()
+    x = layer.weight.data[0] * torch.where(torch.arange(24) < torch.arange(0, 16)[:, None], -1, 1)
+    assert ("XnorPopcountMatMul" in assert_builds(model, x).streamlined) == (0.0 in gains)
+
+
+def test_a_binary_input_in_integers():
+    x = torch.randn(4, 16).sign()
+    layers = [qnn.QuantLinear(16, 8, **BINARY), qnn.QuantIdentity(Binary()), qnn.QuantLinear(8, 3, **BINARY)]
+    model = nn.Sequential(qnn.QuantIdentity(Binary()), *layers)
+    design = build(core.export(model, "finn", x, integer_input=True, verify=False).model, x)
+    assert design.floats == []
+    np.testing.assert_array_equal(design.outputs["minimize"], model(x).detach())
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 8))))
+def test_random_networks(seed):
+    model, x = random_network(seed)
+    try:
+        assert_builds(model, x[:4])
+    except core.UnsupportedError as error:
+        refusal = error.cause
+    else:
+        return
+    assert "pads" in refusal
+
+
+def test_finn_takes_a_qonnx_file_that_draws_no_warning():
+    x = torch.randn(4, 2, 6, 6)
+    first = conv(2, 4, 3, bias=True, bias_quant=IntBias(), input_quant=fixed(0.11, 4))
+    pool = [qnn.QuantReLU(fixed(0.07, 4), return_quant_tensor=True), qnn.QuantAvgPool2d(2, output_quant=Trunc(4))]
+    signs = [qnn.QuantLinear(16, 8, weight_quant=po2(3, per_channel=True)), qnn.QuantIdentity(Binary(scale=Fixed(0.3)))]
+    bits = [qnn.QuantLinear(8, 8, **WEIGHTS), qnn.QuantIdentity(fixed(0.37, 1, signed=False))]
+    model = nn.Sequential(first, *pool, nn.Flatten(), *signs, *bits, qnn.QuantLinear(8, 3, **WEIGHTS)).eval()
+    assert core.check(model, "qonnx", x).problems == ()
+    assert assert_builds(model, x, "qonnx", tolerance=1e-5).count("MVAU") == 4

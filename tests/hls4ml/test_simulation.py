@@ -1,0 +1,68 @@
+"""hls4ml's compiled C++ simulation against PyTorch."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from dataflow_networks import random_network, rich_in_ties
+from hls4ml_flow import simulate
+from models import Lambda, calibrated, fixed, po2
+from torch import nn
+from trained_networks import trained
+
+import core
+from core import nn as qnn
+from core.quant import Binary, Fixed, Int, IntBias, Ternary, Trunc
+
+
+def assert_simulates(model, x, io_type="io_parallel", tolerance=0.0):
+    outputs = simulate(core.export(model, "hls4ml", x[:1]).model, x, io_type)
+    np.testing.assert_allclose(outputs, model(x).detach().flatten(1), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "io_type"),
+    [("mlp", 1, "io_parallel"), ("mlp", 2, "io_parallel"), ("cnn", 4, "io_stream"), ("residual", 4, "io_parallel")],
+)
+def test_trained_networks_are_equal_bit_for_bit(kind, bits, io_type):
+    assert_simulates(*trained(kind, bits), io_type)
+
+
+def test_float_scales_differ_by_noise():
+    model, x = trained("cnn", 4, power_of_two=False)
+    assert_simulates(model, x[:32], tolerance=1e-5)
+
+
+def test_every_activation_format():
+    specs = [fixed(0.25, 3, rounding=rounding) for rounding in ("half_even", "half_up", "floor")]
+    specs += [fixed(0.25, 3, narrow=True), fixed(0.25, 3, signed=False, narrow=True), fixed(0.5, 1, signed=False)]
+    specs += [Int(3, symmetric=False, scale=Fixed(0.25, zero_point=3)), Binary(scale=Fixed(0.5)), Ternary()]
+    layers = [*map(qnn.QuantIdentity, specs), qnn.QuantHardTanh(fixed(0.25, 4), min_val=-0.6, max_val=1.1)]
+    layers += [qnn.QuantHardTanh(fixed(0.25, 4), min_val=0.5, max_val=3), qnn.QuantReLU(fixed(0.25, 3, signed=True))]
+    model = Lambda(lambda m, x: torch.cat([layer(x) for layer in m.layers], 1), layers=nn.ModuleList(layers))
+    assert_simulates(model.eval(), torch.arange(-64, 64).view(-1, 2) / 16)
+
+
+def test_layers_that_hls4ml_has_no_form_of_its_own_for():
+    weights = {"weight_quant": po2(4, per_channel=True, symmetric=False), "bias_quant": IntBias()}
+    hand_on = {"return_quant_tensor": True}
+    model = nn.Sequential(
+        qnn.QuantIdentity(po2(5), **hand_on),
+        qnn.QuantConv2d(4, 6, 3, padding=2, dilation=2, groups=2, weight_quant=po2(4), bias=False, **hand_on),
+        qnn.ClampQuantAccumulator(8, **hand_on),
+        qnn.QuantReLU(po2(4), **hand_on),
+        qnn.QuantAvgPool2d(2, output_quant=Trunc(4), **hand_on),
+        qnn.QuantConv2d(6, 6, 3, padding=1, groups=6, **weights),
+        qnn.QuantIdentity(po2(4), **hand_on),
+        qnn.QuantAdaptiveAvgPool2d(1, output_quant=po2(5), **hand_on),
+        nn.Flatten(),
+        qnn.QuantLinear(6, 3, **weights),
+    )
+    x = rich_in_ties(16, 4, 8, 8)
+    assert_simulates(calibrated(model, x), x)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 2))))
+def test_random_networks(seed):
+    assert_simulates(*random_network(seed, fixed_point=True))

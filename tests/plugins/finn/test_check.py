@@ -1,0 +1,96 @@
+"""What FINN would refuse, leave in software or compute wrongly is reported before training."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Lambda, Parallel, apply, calibrated, cnn, fixed, images, po2
+from torch import nn
+
+import core
+from core import nn as qnn
+from core.quant import Binary, Int
+
+
+def conv(**options):
+    return qnn.QuantConv2d(2, 2, 3, **options)
+
+
+def joined(function, **modules):
+    return Lambda(lambda m, x: function(m.a(x), m.b(x)), **{"a": qnn.QuantReLU(), "b": qnn.QuantTanh(), **modules})
+
+
+# The layers after an input quantizer, the layer to be named, and words from the message and from the remedy.
+REFUSED = [
+    ([qnn.QuantIdentity(Binary()), conv(padding=1)], "2", "pads binary", "Ternary"),
+    ([qnn.QuantIdentity(Binary()), nn.MaxPool2d(2), conv(padding="same")], "3", "pads binary", "padding=0"),
+    ([conv(), qnn.QuantReLU(Int(10)), conv()], "2", "10 bits", "8 bits or fewer"),
+    ([qnn.QuantIdentity(Int(4, per_channel=True), channels=2), conv()], "2", "each channel", "per_channel=False"),
+    ([conv(bias=False), nn.BatchNorm2d(2), conv()], "3", "not quantized after `2`", "input_quant"),
+    ([conv(), nn.ReLU(), conv()], "3", "not quantized", "input_quant"),
+    ([conv(weight_quant=None)], "1", "weights are not quantized", "weight_quant"),
+    ([nn.Conv2d(2, 2, 1), qnn.QuantReLU(), conv()], "1", "weights are not quantized", "QuantConv2d"),
+    ([conv(padding=1, padding_mode="reflect")], "1", "reflect", "zeros"),
+    ([qnn.QuantLinear(6, 2)], "1", "4 dimensions", "Flatten"),
+    ([qnn.QuantActivation(nn.GELU(), Int(2))], "1", "falls and rises", "signed=False"),
+    ([nn.SiLU(), qnn.QuantIdentity()], "1", "falls and rises", "monotone"),
+    ([qnn.QuantActivation(nn.Softmax(1))], "1", "each element alone", "one number"),
+    ([nn.BatchNorm2d(2, track_running_stats=False), qnn.QuantReLU()], "1", "each batch", "track_running_stats"),
+    ([apply(lambda x: x + torch.ones(6, 6)), qnn.QuantReLU()], "1.add", "within a channel", "each channel"),
+    ([conv(), nn.ELU()], "2", "not followed by a quantizer", "quantized activation"),
+    ([nn.Softmax(1), qnn.QuantReLU()], "1", "softmax", "the end"),
+    ([nn.LayerNorm(6), qnn.QuantReLU()], "1", "no handler", "supports"),
+    ([nn.MaxPool2d(3, padding=1)], "1", "pads with zeros", "QuantReLU"),
+    ([nn.MaxPool2d(4, ceil_mode=True)], "1", "pads with zeros", "ceil_mode"),
+    ([nn.MaxPool2d(2, dilation=2)], "1", "dilation", "dilation=1"),
+    ([nn.MaxPool2d(2, 3)], "1", "stride", "no larger"),
+    ([nn.MaxPool2d(2, return_indices=True)], "1", "several tensors", "only its values"),
+    ([nn.AvgPool2d(3, padding=1, count_include_pad=False)], "1", "divisors", "count_include_pad=True"),
+    ([nn.AdaptiveAvgPool2d(4)], "1", "differ in size", "divides"),
+    ([apply(lambda x: x.mean(1))], "1.mean", "within a channel", "spatial"),
+    ([joined(torch.add)], "1.add", "no multiples", "QuantEltwiseAdd"),
+    ([joined(torch.add, a=nn.Sequential(conv(padding=1), nn.BatchNorm2d(2)))], "1.add", "not quantized", "input_quant"),
+    ([joined(torch.add, a=nn.AdaptiveMaxPool2d(1), b=nn.Identity())], "1.add", "one shape", "+"),
+    ([joined(torch.mul)], "1.mul", "both of its operands", "adding"),
+    ([joined(lambda a, b: torch.cat([a, b], 2))], "1.cat", "channels", "dim=1"),
+    ([joined(lambda a, b: torch.cat([a, b], 1)), qnn.QuantConv2d(4, 2, 1)], "2", "each channel", "QuantCat"),
+    ([conv(weight_quant=Int(20))], "1", "2^24", "fewer bits"),
+    ([conv(), apply(lambda x: x.view(len(x), 4, 8)), qnn.QuantReLU()], "2.view", "mixes channels", "before it"),
+]
+
+
+@pytest.mark.parametrize(("layers", "name", "cause", "remedy"), REFUSED, ids=[case[2] for case in REFUSED])
+def test_refusals_name_the_layer_and_the_remedy(layers, name, cause, remedy):
+    report = core.check(nn.Sequential(qnn.QuantIdentity(), *layers), "finn", images())
+    (problem,) = [problem for problem in report.problems if problem.severity == "error"]
+    assert problem.layer == name
+    assert cause in problem.message
+    assert remedy in problem.remedy
+
+
+def test_every_problem_is_listed_and_export_raises_the_first():
+    model = nn.Sequential(conv(), qnn.QuantReLU(Int(9)), apply(lambda x: F.avg_pool2d(x, 1)), conv(weight_quant=None))
+    model.extend([qnn.QuantIdentity(Binary()), conv(padding=1)])
+    assert [problem.layer for problem in core.check(model, "finn", images()).problems] == ["0", "1", "3", "5"]
+    with pytest.raises(core.UnsupportedError, match="its input is not quantized"):
+        core.export(calibrated(model, images()), "finn")
+
+
+def test_what_costs_more_than_expected_is_a_warning():
+    layers = [qnn.QuantIdentity(Binary()), qnn.QuantConv2d(2, 4, 1, groups=2, weight_quant=po2(2)), nn.ReLU()]
+    report = core.check(nn.Sequential(*layers), "finn", images())
+    assert report.ok
+    assert [problem.layer for problem in report.problems] == ["1", "1", "2"]
+
+
+@pytest.mark.parametrize("before", [nn.Identity(), apply(lambda x: 2 * x)])
+def test_integer_input_needs_one_quantizer_for_each_input(before):
+    model = nn.Sequential(before, Parallel([qnn.QuantIdentity(fixed(0.5)), qnn.QuantIdentity(fixed(0.25))]))
+    report = core.check(model, "finn", images(), integer_input=True)
+    assert not report.ok
+    assert "Quantize the input once" in report.problems[0].remedy
+
+
+@pytest.mark.parametrize("options", [{"integer_input": "yes"}, {"integer_inputs": True}, {"dynamic_batch": True}])
+def test_bad_options_raise(options):
+    with pytest.raises(core.ConfigError, match=r"integer_input|one sample"):
+        core.check(cnn(), "finn", torch.zeros(1, 2, 6, 6), **options)
