@@ -30,8 +30,20 @@ def test_trained_networks_are_equal_bit_for_bit(kind, bits, io_type):
 
 
 def test_float_scales_differ_by_noise():
-    model, x = trained("cnn", 4, power_of_two=False)
-    assert_simulates(model, x[:32], tolerance=1e-5)
+    mean, x = torch.tensor([0.5, 1.0, -0.25]).view(3, 1, 1), torch.randn(16, 3, 6, 6)
+    readers = {"a": qnn.QuantIdentity(po2(2)), "b": qnn.QuantIdentity(Int(4, symmetric=False)), "c": qnn.QuantReLU()}
+    model = nn.Sequential(
+        Lambda(lambda _, x: (x - mean) / 3),
+        qnn.QuantConv2d(3, 4, 3, input_quant=fixed(0.11, 5), weight_quant=fixed(1.0), bias=False),
+        qnn.QuantReLU(fixed(0.11, 6)),  # the two scales cancel
+        qnn.QuantConv2d(4, 4, 3, padding=1, weight_quant=Int(4, per_channel=True)),
+        nn.BatchNorm2d(4),
+        Lambda(lambda m, x: torch.cat([m.a(x), m.b(x), m.c(x)], 1), **readers),
+        nn.Flatten(),
+        qnn.QuantLinear(192, 3, weight_quant=Int(4)),
+    )
+    model[1].weight.data.normal_()
+    assert_simulates(calibrated(model, x), x, tolerance=1e-5)
 
 
 def test_every_activation_format():

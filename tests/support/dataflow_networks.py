@@ -138,14 +138,17 @@ class Builder:
         add = self.pick(shared, shared, lambda a, b: a + b, lambda a, b: a - b)
         branch = self.unit(shape, shape[0])
         branch = branch[:-1] if add is shared and self.chance(0.5) else branch
-        self.model.append(Lambda(lambda m, x: m.add(m.branch(x), x), add=add, branch=branch))
+        parts = [branch, self.pick(nn.Identity(), nn.Identity(), self.activation())]
+        self.rng.shuffle(parts)
+        self.model.append(Lambda(lambda m, x: m.add(m.a(x), m.b(x)), add=add, a=parts[0], b=parts[1]))
         self.model.extend([self.activation()] * self.chance(0.8))
 
     def add_cat(self):
         shape = self.shape()
         cat = self.pick(QuantCat(input_quant=po2(4), **HAND_ON), lambda parts: torch.cat(parts, 1))
-        other = self.pick(nn.Identity(), self.unit(shape, 2))
-        self.model.append(Lambda(lambda m, x: m.cat([m.a(x), m.b(x)]), cat=cat, a=self.unit(shape, 3), b=other))
+        parts = [self.unit(shape, 3), self.pick(nn.Identity(), self.activation(), self.unit(shape, 2))]
+        self.rng.shuffle(parts)
+        self.model.append(Lambda(lambda m, x: m.cat([m.a(x), m.b(x)]), cat=cat, a=parts[0], b=parts[1]))
         self.model.extend([self.activation()] * self.chance(0.3))
 
     def add_average(self):
@@ -164,7 +167,8 @@ class Builder:
     def network(self):
         self.add_layer()
         for _ in range(self.pick(0, 1, 2, 2)):
-            self.pick(self.add_layer, self.add_layer, self.add_residual, self.add_cat, self.add_average)()
+            forks = [] if self.fixed_point and self.dims == 1 else [self.add_residual, self.add_cat]
+            self.pick(self.add_layer, self.add_layer, self.add_average, *forks)()
         if self.chance(0.8):
             self.model.append(nn.Flatten())
             if self.chance(0.3):

@@ -48,4 +48,6 @@ def strip(model: ir.Model) -> None:
         for value in (*graph.inputs, *graph.initializers.values(), *[out for node in graph for out in node.outputs]):
             value.metadata_props.clear()
             value.doc_string = None
+    for domain in sorted(model.opset_imports):  # qonnx takes the first import for the standard one
+        model.opset_imports[domain] = model.opset_imports.pop(domain)
     model.producer_name, model.producer_version = "core-quant", None

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from core import Grid
-from core_plugin_qonnx.placeholders import bipolar_quant, quant, trunc
+from core_plugin_qonnx.placeholders import batch_norm, bipolar_quant, quant, trunc
 
 MODES = {"half_even": "ROUND", "floor": "FLOOR", "ceil": "CEIL", "to_zero": "DOWN", "half_away": "HALF_UP"}
 
@@ -89,6 +89,18 @@ class Mul(nn.Module):
         return x * self.factor
 
 
+class ByChannel(nn.Module):
+    """`x * gain + offset` as a batch norm. hls4ml takes no other form of constants for an image's channels."""
+
+    def __init__(self, gain: Tensor, offset: Tensor) -> None:
+        super().__init__()
+        self.gain, self.offset = map(_constant, torch.broadcast_tensors(gain.flatten(), offset.flatten()))
+        self.mean, self.variance = _constant(torch.zeros(len(self.gain))), _constant(torch.ones(len(self.gain)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return batch_norm(x, self.gain, self.offset, self.mean, self.variance, epsilon=0.0)
+
+
 class Stored(nn.Module):
     """A weight or a bias. On a grid it is stored already quantized, behind a node of its own that names the grid."""
 
@@ -109,8 +121,11 @@ def rounding_nodes(grid: Grid) -> list[nn.Module]:
     """Rounds and clamps to an integer grid without a zero point.
 
     QONNX has no mode that sends ties up. Flooring to half steps and adding a quarter step leaves no tie to decide.
+    qonnx sends ties away from zero by adding 0.5, which itself rounds, unless the value is on half steps already.
     """
-    if grid.rounding != "half_up":
+    if grid.rounding not in ("half_up", "half_away"):
         return [Quant(grid)]
     halves = Grid(scale=grid.scale / 2, bits=grid.bits + 1, signed=grid.signed, rounding="floor")
+    if grid.rounding == "half_away":
+        return [Quant(attrs.evolve(halves, rounding="to_zero")), Quant(grid)]
     return [Quant(halves), Add(grid.scale / 4), Quant(attrs.evolve(grid, rounding="half_even"))]

@@ -69,4 +69,10 @@ def average_pool(
     return F.avg_pool2d(x, list(kernel_shape), list(strides), list(pads[:2]), False, bool(count_include_pad))
 
 
-PLACEHOLDERS = (quant, bipolar_quant, trunc, average_pool, conv, matmul, max_pool)
+@placeholder("BatchNormalization")
+def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> Tensor:
+    shape = (-1, *[1] * (x.dim() - 2))
+    return (x - mean.view(shape)) * (scale / (variance + epsilon).sqrt()).view(shape) + bias.view(shape)
+
+
+PLACEHOLDERS = (quant, bipolar_quant, trunc, average_pool, batch_norm, conv, matmul, max_pool)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import Lambda, apply, calibrated, images, po2
+from models import apply, calibrated, images, po2
 from qonnx_runtime import assert_computes, attributes, nodes
 from runtime import initializers, operators
 from torch import nn
@@ -17,28 +17,31 @@ def conv(**options):
     return qnn.QuantConv2d(2, 2, 3, weight_quant=po2(4), **options)
 
 
-def forked(first, reader):
-    return [first, Lambda(lambda m, x: m.reader(m.drop(x)) + x, reader=reader, drop=nn.Dropout())]
-
-
 REFUSED = [
     ([qnn.QuantIdentity(po2(4, rounding="half_away"))], "1", "half_away", "half_even"),
     ([qnn.QuantIdentity(po2(4, rounding="ceil"))], "1", "ceil", "floor"),
     ([qnn.QuantIdentity(po2(4, per_channel=True), channels=2)], "1", "each channel", "per_channel=False"),
     ([qnn.QuantSigmoid(po2(4))], "1", "table", "QuantReLU"),
     ([nn.Softmax(1)], "1", "table", "outside the model"),
+    ([nn.Conv2d(2, 2, 1)], "1", "not quantized", "weight_quant"),
     ([nn.ReLU6()], "1", "Clip", "QuantHardTanh"),
     ([nn.LayerNorm(6)], "1", "no handler", "supports"),
     ([conv(padding=1, padding_mode="reflect")], "1", "reflect", "zeros"),
     ([qnn.QuantLinear(6, 2)], "1", "shape", "2 dimensions"),
     ([nn.MaxPool2d(3, padding=1)], "1", "padding", "padding=0"),
-    ([nn.Flatten(2), nn.MaxPool1d(2)], "2", "images", "MaxPool2d"),
+    ([nn.Flatten(2), nn.MaxPool1d(2)], "2", "images", "width 1"),
+    ([nn.Flatten(2), apply(lambda x: x + x.relu())], "2.add", "two sequences", "width 1"),
+    (
+        [nn.Flatten(2), nn.BatchNorm1d(2), apply(lambda x: torch.cat([x.relu(), x], 1))],
+        "2",
+        "several layers",
+        "width 1",
+    ),
     ([nn.AvgPool2d(3, padding=1, count_include_pad=False)], "1", "differ in size", "count_include_pad"),
     ([nn.BatchNorm2d(2, track_running_stats=False)], "1", "each batch", "track_running_stats"),
     ([apply(lambda x: x + x.mean((2, 3), keepdim=True))], "1.add", "broadcasts", "one shape"),
     ([apply(lambda x: x / x)], "1.div", "constant", "quantizer"),
-    (forked(conv(), qnn.QuantIdentity(po2(4))), "2.reader", "other layers read", "after `1`"),
-    (forked(qnn.QuantIdentity(Int(4)), nn.ReLU()), "1", "others lose it", "power_of_two=True"),
+    ([apply(lambda x: x * torch.arange(6.0))], "1.mul", "within a channel", "each channel"),
 ]
 
 

@@ -29,6 +29,7 @@ def test_the_file_has_the_forms_that_consumers_need(tmp_path):
     assert {(node.domain, stored[node.input[3]].shape) for node in nodes(proto, "Quant")} == {
         ("qonnx.custom_op.general", ())
     }
+    assert proto.opset_import[0].domain == ""  # qonnx folds constants under the first import
     (conv,) = nodes(proto, "Conv")
     bias = next(node for node in nodes(proto, "Quant") if node.output[0] == conv.input[2])
     assert stored[bias.input[1]].shape == stored[bias.input[2]].shape == (1,)

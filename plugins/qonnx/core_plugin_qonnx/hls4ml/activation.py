@@ -8,7 +8,7 @@ from core import Grid, UnsupportedError
 from core.backend import Site
 from core.backend.onnx import ONNXBaseHandler
 from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
-from core_plugin_qonnx.hls4ml.sites import functions, is_copy
+from core_plugin_qonnx.hls4ml.sites import functions
 from core_plugin_qonnx.nodes import Add, Quant, levels, plain_grid, rounding_nodes, span
 
 _TABLE = "hls4ml approximates this function with a table or short constants, so it would compute other values."
@@ -40,10 +40,11 @@ class ActivationHandler(ONNXBaseHandler):
         if grid.rounding not in ("half_even", "half_up", "floor"):
             cause = f"hls4ml cannot round '{grid.rounding}'."
             raise UnsupportedError(cause, "Use the rounding 'half_even', 'half_up' or 'floor'.")
-        if not is_relu:
-            _require_sole_reader(site)
         if not grid.power_of_two:
-            self._on_float_scale(site)
+            self.warn(
+                "its scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise.",
+                "Use `power_of_two=True`.",
+            )
         zero_point = None if grid.zero_point is None else grid.zero_point.reshape(())
         grid = attrs.evolve(grid, scale=grid.scale.detach().reshape(()), zero_point=zero_point)
         low, high = span(grid)
@@ -54,15 +55,6 @@ class ActivationHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         result: Tensor = self.nodes(x)
         return result
-
-    def _on_float_scale(self, site: Site) -> None:
-        if _has_readers(site):
-            cause = "hls4ml moves a scale that is no power of two into one of its readers, and the others lose it."
-            raise UnsupportedError(cause, "Use `power_of_two=True` for a tensor that several layers read.")
-        self.warn(
-            "its scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise.",
-            "Use `power_of_two=True`.",
-        )
 
 
 class TableHandler(ONNXBaseHandler):
@@ -113,21 +105,3 @@ def _sign(scale: Tensor, low: float, high: float) -> list[nn.Module]:
     if low == high:
         raise UnsupportedError("it gives one sign for all inputs.", "Let `min_val` be below zero, and `max_val` not.")
     return [Quant(attrs.evolve(ternary, scale=2 * scale, rounding="floor")), Add(scale), Quant(ternary)]
-
-
-def _has_readers(site: Site) -> bool:
-    """Whether several sites read the result, directly or through copies."""
-    return len(site.users) + site.is_output > 1 or any(is_copy(user) and _has_readers(user) for user in site.users)
-
-
-def _require_sole_reader(site: Site) -> None:
-    source = site.producers[0]
-    while source is not None and is_copy(source):
-        source = source.producers[0]
-    if source is not None and not source.quantizes and _has_readers(source):
-        moves = isinstance(source.layer, nn.MaxPool2d | nn.Flatten) or source.function in functions("max_pool2d")
-        if not moves:
-            raise UnsupportedError(
-                f"hls4ml would apply it to `{source.name}` itself, whose result other layers read too.",
-                f"Put one quantized activation after `{source.name}`, and let all of them read that.",
-            )

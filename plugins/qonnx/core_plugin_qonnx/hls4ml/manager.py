@@ -2,9 +2,11 @@
 
 from core.backend import Site
 from core_plugin_qonnx.hls4ml.activation import ActivationHandler, ClipHandler, TableHandler
+from core_plugin_qonnx.hls4ml.arithmetic import ArithmeticHandler
+from core_plugin_qonnx.hls4ml.fences import Fences
+from core_plugin_qonnx.hls4ml.forks import ShieldForks
 from core_plugin_qonnx.hls4ml.matrix import AvgPoolHandler, ConvHandler, LinearHandler
 from core_plugin_qonnx.hls4ml.plain import (
-    ArithmeticHandler,
     BatchNormHandler,
     CatHandler,
     CopyHandler,
@@ -22,6 +24,7 @@ class HLS4MLManager(QONNXManager):
         *(ActivationHandler, ArithmeticHandler, AvgPoolHandler, BatchNormHandler, CatHandler, ClipHandler),
         *(ConvHandler, CopyHandler, LinearHandler, MaxPoolHandler, ReshapeHandler, TableHandler),
     )
+    onnx_passes = (Fences(), ShieldForks())
 
     def keeps(self, site: Site) -> bool:
         """Only work on constants, which is done before the file is written."""

@@ -14,7 +14,7 @@ from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantConv1d, QuantCo
 from core_plugin_qonnx.handlers.matrix import bias_of, conv_window, weight_of
 from core_plugin_qonnx.handlers.pooling import divisors, ordinary_pool
 from core_plugin_qonnx.hls4ml.sites import arguments, functions, require_rank
-from core_plugin_qonnx.nodes import Add, Mul, Stored, levels, plain_grid
+from core_plugin_qonnx.nodes import ByChannel, Mul, Stored, levels, plain_grid
 
 
 def _fixed_point(values: Tensor, grid: Grid | None) -> Grid | None:
@@ -36,8 +36,9 @@ class _MatrixHandler(ONNXBaseHandler):
         self.after = nn.Sequential()
         self.bias = None if bias is None else Stored(bias[0], _fixed_point(*bias))
         if grid is None:
-            self.warn("its weights are not quantized, so they get hls4ml's default precision.", "Set `weight_quant`.")
-        if grid is None or grid.power_of_two:
+            remedy = "Use QuantLinear, QuantConv1d or QuantConv2d, with a `weight_quant`."
+            raise UnsupportedError("its weights are not quantized, so hls4ml would round them by itself.", remedy)
+        if grid.power_of_two:
             return weight, _fixed_point(weight, grid)
         if not grid.per_tensor and grid.scale.shape != (len(weight), *[1] * (weight.dim() - 1)):
             raise UnsupportedError("its weight's scale varies within an output.", "Use one scale for each output.")
@@ -45,11 +46,8 @@ class _MatrixHandler(ONNXBaseHandler):
             "its weight's scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise.",
             "Use `power_of_two=True`.",
         )
-        shape = (-1, *[1] * (weight.dim() - 2))
-        self.after.append(Mul(grid.scale.reshape(() if grid.per_tensor else shape)))
-        if bias is not None:
-            self.bias = None
-            self.after.append(Add(bias[0].reshape(shape)))
+        self.after.append(ByChannel(grid.scale, torch.zeros(len(weight)) if bias is None else bias[0]))
+        self.bias = None
         steps = levels(weight, grid)
         return steps, _fixed_point(steps, Grid(scale=torch.ones(()), bits=grid.bits))
 
@@ -121,7 +119,7 @@ class AvgPoolHandler(ONNXBaseHandler):
         }
         self.window = whole if is_mean else Kernel2dApplHandler.window(site, pool)
         share, is_exact = 1 / found.reshape(()), math.frexp(float(found))[0] == 0.5
-        self.after = nn.Identity() if is_exact else Mul(share)
+        self.after = nn.Sequential(*[Mul(share)] * (not is_exact))
         step = share if is_exact else torch.ones(())
         weight = step.expand(site.input_shapes[0][1], 1, *self.window["kernel_shape"])
         self.weight = Stored(weight, Grid(scale=step, bits=1, signed=False))

@@ -11,51 +11,32 @@ from core import UnsupportedError
 from core.backend import Site
 from core.backend.onnx import Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
 from core.backend.onnx.ops import max_pool
-from core.nn import QuantCat, QuantEltwiseAdd, QuantMaxPool1d, QuantMaxPool2d
-from core_plugin_qonnx.hls4ml.sites import COPIES, arguments, functions, require_rank
+from core.nn import QuantCat, QuantMaxPool1d, QuantMaxPool2d
+from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, arguments, functions, require_rank
 
 
 class CopyHandler(NoOpHandler):
-    handled_layer = COPIES
+    handled_layer = (
+        nn.Identity,
+        nn.Dropout,
+        nn.Dropout1d,
+        nn.Dropout2d,
+        *functions("dropout dropout1d dropout2d clone contiguous detach"),
+    )
 
 
-class _AsItIs(ONNXBaseHandler):
-    def prepare_for_export(self, site: Site) -> None:
-        self.layer = site.layer
-
-    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
-        function: Any = self.site.function if self.layer is None else self.layer
-        return function(*args, **kwargs)
-
-
-class BatchNormHandler(_AsItIs):
+class BatchNormHandler(ONNXBaseHandler):
     handled_layer = (nn.BatchNorm1d, nn.BatchNorm2d)
 
     def prepare_for_export(self, site: Site) -> None:
-        super().prepare_for_export(site)
-        if getattr(site.layer, "running_mean", None) is None:
+        assert isinstance(site.layer, self.handled_layer)
+        self.layer = site.layer
+        if site.layer.running_mean is None:
             raise UnsupportedError("it takes its statistics from each batch.", "Set `track_running_stats=True`.")
 
-
-class ArithmeticHandler(_AsItIs):
-    handled_layer = (
-        QuantEltwiseAdd,
-        *functions("add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__"),
-        *functions("div divide true_divide __truediv__"),
-    )
-
-    def prepare_for_export(self, site: Site) -> None:
-        super().prepare_for_export(site)
-        shapes = [shape for shape, constant in zip(site.input_shapes, site.constants, strict=True) if constant is None]
-        if any(shape != site.output_shape for shape in shapes):
-            raise UnsupportedError("hls4ml broadcasts only constants.", "Give both branches one shape.")
-        is_division = site.function in functions("div divide true_divide __truediv__")
-        by_tensor = isinstance(site.args[-1], Tensor) and site.args[-1].is_meta
-        if is_division and (by_tensor or site.kwargs):
-            raise UnsupportedError("hls4ml divides only by a constant, without rounding.", "Use a quantizer to round.")
-
-    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
-        return super().symbolic_execution(*args, **kwargs) if self.layer is None else args[0] + args[1]
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        result: Tensor = self.layer(x)
+        return result
 
 
 class ReshapeHandler(ONNXBaseHandler):
@@ -78,7 +59,7 @@ class MaxPoolHandler(ONNXBaseHandler):
     def prepare_for_export(self, site: Site) -> None:
         if len(site.input_shapes[0]) != 4 or site.output_shape is None:
             cause = "hls4ml reads a max pool right only on a batch of images, and without indices."
-            raise UnsupportedError(cause, "For a sequence, use Conv2d and MaxPool2d with kernels of shape (k, 1).")
+            raise UnsupportedError(cause, AS_IMAGE)
         given = arguments(site, "input kernel_size stride padding dilation")
         pool = site.layer or nn.MaxPool2d(given["kernel_size"], given.get("stride") or None, given.get("padding", 0))
         self.window = window = Kernel2dApplHandler.window(site, pool)

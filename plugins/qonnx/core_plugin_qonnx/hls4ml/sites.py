@@ -4,24 +4,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from core import UnsupportedError
 from core.backend import Site
+
+AS_IMAGE = "Treat the sequence as an image of width 1: use the 2-D layers, with kernels of shape (k, 1)."
 
 
 def functions(names: str) -> tuple[Any, ...]:
     """The torch functions and Tensor methods of these names."""
     found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
     return tuple(dict.fromkeys(function for function in found if callable(function)))
-
-
-COPIES = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, *functions("dropout dropout2d clone contiguous detach"))
-
-
-def is_copy(site: Site) -> bool:
-    layers = tuple(each for each in COPIES if isinstance(each, type))
-    return not site.quantizes and (site.function in COPIES or isinstance(site.layer, layers))
 
 
 def arguments(site: Site, names: str) -> dict[str, Any]:
