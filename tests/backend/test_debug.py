@@ -71,6 +71,13 @@ def test_options_choose_what_is_recorded():
     assert torch.equal(copy.deepcopy(model)(torch.zeros(1, 2, 6, 6)), model(torch.zeros(1, 2, 6, 6)))
 
 
+def test_a_file_that_takes_integers_cannot_mark_its_input():
+    model = calibrated(cnn(), images())
+    enable_debug(model)
+    with pytest.raises(core.UnsupportedError, match="without `integer_input`"):
+        core.export(model, "finn", integer_input=True)
+
+
 def test_a_target_without_markers_says_so():
     model = calibrated(cnn(), images())
     enable_debug(model)

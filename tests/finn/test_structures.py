@@ -117,7 +117,7 @@ def test_random_networks(seed):
         refusal = error.cause
     else:
         return
-    assert "pads" in refusal
+    assert "pads" in refusal or "bits" in refusal
 
 
 def test_finn_takes_a_qonnx_file_that_draws_no_warning():

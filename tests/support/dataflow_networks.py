@@ -126,7 +126,7 @@ class Builder:
         shape = self.shape()
         outputs = self.pick(shape[0], 4, 6)
         self.model.append(self.matrix(shape, outputs))
-        if self.chance(0.15):
+        if self.chance(0.15) and not (self.fixed_point and self.model[-1].weight_quant.form.channels):
             self.model.append(self.pick(TruncQuantAccumulator, ClampQuantAccumulator)(self.pick(4, 6, 10), **HAND_ON))
         place = self.pick(0, 1, 2, 2, None, None, None)
         for index, layers in enumerate([self.norm(outputs, len(shape)), [self.activation()], []]):

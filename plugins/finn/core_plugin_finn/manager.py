@@ -56,6 +56,9 @@ class FINNManager(ONNXBaseManager):
             if isinstance(handler, StreamHandler) and (source := handler.hands_on()) is not None:
                 self._holders[handler.site.key] = self._holders.get(source.key, source.key)
         model = super().write(lowered)
+        if self.integer_input and any(node.op_type == "DebugMarker" for node in model.graph.node):
+            cause = "debugging is on, but with `integer_input=True` the file never sees the input's real values."
+            raise UnsupportedError(cause, "Debug without `integer_input`: the hardware layers are the same.")
         for value, host in zip(model.graph.input, self._encoders, strict=False):
             if host is not None:
                 model.metadata_props.add(key=f"integer_input.{value.name}", value=host.describe())

@@ -149,7 +149,7 @@ class Operand(nn.Module):
     def _changes_nothing(self, quantization: Quantization) -> bool:
         stream, wire = self.stream, self.stream.wire
         gain, scale = torch.broadcast_tensors(wire.gain.float(), quantization.scale)
-        if not wire.whole or not torch.equal(gain, scale) or any(step.channels > 1 for step in stream.steps):
+        if wire.datatype is None or not torch.equal(gain, scale) or any(step.channels > 1 for step in stream.steps):
             return False
         if quantization.grid.kind == "binary":  # the zero between -1 and +1 never occurs
             return wire.binary and torch.equal(quantization.levels(stream.real(stream.ends())), stream.ends().long())

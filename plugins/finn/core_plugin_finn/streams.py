@@ -120,8 +120,9 @@ class Stream:
     def scale(self) -> Tensor | None:
         """The step, if the wire holds the model's values as plain integers."""
         affine = self.affine() if self.wire.whole else None
-        if affine is None or affine[1].any() or any(step.channels > 1 for step in self.steps):
-            return None  # a batch norm has no offset only until it is trained
+        may_learn_offset = len(self.wire.offset) > 1 or any(step.channels > 1 for step in self.steps)
+        if affine is None or affine[1].any() or may_learn_offset:  # so that training cannot change the answer
+            return None
         return affine[0]
 
     def flattened(self, places: int) -> "Stream":

@@ -8,7 +8,7 @@ from torch import nn
 
 import core
 from core import nn as qnn
-from core.quant import Binary, Int
+from core.quant import Binary, Int, IntBias
 
 
 def conv(**options):
@@ -73,6 +73,14 @@ def test_every_problem_is_listed_and_export_raises_the_first():
     assert [problem.layer for problem in core.check(model, "finn", images()).problems] == ["0", "1", "3", "5"]
     with pytest.raises(core.UnsupportedError, match="its input is not quantized"):
         core.export(calibrated(model, images()), "finn")
+
+
+@pytest.mark.parametrize("after", [conv(), qnn.ClampQuantAccumulator(12)])
+def test_what_training_would_break_is_refused_before_it(after):
+    """With a bias of zero and tiny weights, these sums happen to be plain integers of few bits."""
+    first = conv(weight_quant=fixed(1.0), bias_quant=IntBias(), input_quant=po2(), return_quant_tensor=True)
+    nn.init.zeros_(first.bias)
+    assert [problem.layer for problem in core.check(nn.Sequential(first, after), "finn", images()).problems] == ["1"]
 
 
 def test_what_costs_more_than_expected_is_a_warning():

@@ -93,6 +93,7 @@ def test_a_negative_gain_goes_into_the_weights():
     weight = nodes(proto, "MatMul")[0].input[1]
     assert initializers(proto)[weight].T.tolist() == [[1, -1], [2, -1]]
     assert datatype(proto, weight) == "INT3"
+    assert layer.weight.tolist() == [[1, -1], [-2, 1]]
 
 
 def test_thresholds_move_ahead_of_pools_and_signs_get_one_bit():

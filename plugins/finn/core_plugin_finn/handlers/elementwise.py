@@ -14,7 +14,7 @@ from core_plugin_finn.host import HostInput
 from core_plugin_finn.layout import as_table, by_channel
 from core_plugin_finn.operand import Operand, Quantization
 from core_plugin_finn.streams import Step, Stream
-from core_plugin_finn.thresholds import not_monotone
+from core_plugin_finn.thresholds import MAX_BITS, not_monotone
 
 QUANTIZERS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
 SUMS = functions("add __add__ __radd__ sub subtract __sub__ __rsub__")
@@ -54,7 +54,7 @@ class ElementwiseHandler(StreamHandler):
         (operand,) = operands
         if not is_one_of(site, _COPIES):  # a QuantIdentity is an nn.Identity
             operand.stream = operand.stream.then(_step(site, operand))
-        if not site.quantizes:
+        if not site.quantizes or _is_wide_enough(site):
             return operand.stream
         assert site.output_grid is not None
         quantization = Quantization(site.output_grid, len(operand.shape))
@@ -94,11 +94,20 @@ class SoftmaxHandler(StreamHandler):
         return self.stream, self.site.call
 
 
+def _is_wide_enough(site: Site) -> bool:
+    """Whether the site's format holds all of its input's, as that of an accumulator layer may."""
+    given, grid = site.input_grids[0], site.output_grid
+    if given is None or grid is None or not isinstance(site.layer, nn.Identity) or grid.bits <= MAX_BITS:
+        return False
+    is_plain = given.zero_point is None and grid.zero_point is None and torch.equal(given.scale, grid.scale)
+    return is_plain and grid.min_code <= given.min_code and given.max_code <= grid.max_code
+
+
 def _is_quantized_again(site: Site) -> bool:
     following = site.next
     if following is None or len(varying(following)) != 1 or not is_one_of(following, (*_ALL, *SUMS)):
         return False
-    return following.quantizes or _is_quantized_again(following)
+    return (following.quantizes and not _is_wide_enough(following)) or _is_quantized_again(following)
 
 
 def _step(site: Site, operand: Operand) -> Step:
