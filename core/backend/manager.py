@@ -145,7 +145,10 @@ class BaseManager(ABC):
 
     @classmethod
     def jit_trace(cls, module: nn.Module, input_t: Any) -> torch.jit.ScriptModule:
-        """The lowered model in TorchScript: it takes the input tensors in order, and computes as the target does."""
+        """The lowered model in TorchScript: it takes the input tensors in order, and computes as the target does.
+
+        For a `single_sample` target it takes one sample, as the file does.
+        """
         with isolated():
             prepared, lowered, _ = cls()._lower_or_raise(module, input_t)
             with warnings.catch_warnings():

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from core.backend.site import Site, find_sites
-from core.errors import ConfigError, UnsupportedError
+from core.errors import ConfigError, CoreError, NotCalibratedError, UnsupportedError
 from core.graph.examples import Example, find_example
 from core.graph.inputs import Inputs, example_call
 from core.graph.isolation import eval_copy
@@ -57,7 +57,13 @@ def prepare(
         with _provisional(model):
             record(model, example.inputs, handled)
     inputs = example.inputs.take(1) if single_sample else example.inputs
-    trace, obstacle = checked_trace(model, inputs, handled)
+    try:
+        trace, obstacle = checked_trace(model, inputs, handled)
+    except CoreError as error:
+        if inputs.batch_size == example.inputs.batch_size or isinstance(error, NotCalibratedError):
+            raise
+        note = " This target's files take one sample, so the model was run on the example's first."
+        raise type(error)(error.cause + note, error.remedy, error.layer) from error
     looped = single_sample and obstacle is None and all(y.shape[:1] == (1,) for y in trace.run_model(inputs))
     kept = example if looped else attrs.evolve(example, inputs=inputs)
     return Prepared(trace, find_sites(trace), kept, obstacle, looped)

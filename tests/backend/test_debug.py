@@ -66,6 +66,9 @@ def test_options_choose_what_is_recorded():
     y = model(images())
     assert list(hook.values) == ["flat.output", "head.output"]
     assert torch.equal(hook.values["head.output"], y)
+    enable_debug(model, hook, filter_fn=lambda layer: True)
+    model(images())
+    assert not [name for name in hook.values if "_quant" in name]
     hook.clear()
     assert hook.values == {}
     assert torch.equal(copy.deepcopy(model)(torch.zeros(1, 2, 6, 6)), model(torch.zeros(1, 2, 6, 6)))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from dataflow_networks import random_network, rich_in_ties
 from finn_flow import build
-from models import Lambda, apply, calibrated, fixed, po2
+from models import Lambda, Parallel, apply, calibrated, fixed, po2
 from torch import nn
 
 import core
@@ -22,9 +22,10 @@ BINARY = {"weight_quant": Binary(power_of_two=True), "bias": False}
 
 def assert_builds(model, x, target="finn", tolerance=0.0):
     design = build(core.export(model, target, x[:1], verify=False).model, x)
+    expected = torch.cat(y, 1) if isinstance(y := model(x), list) else y
     assert set(design.software) <= ON_HOST
     for stage, outputs in design.outputs.items():
-        np.testing.assert_allclose(outputs, model(x).detach(), rtol=0, atol=tolerance, err_msg=stage)
+        np.testing.assert_allclose(outputs, expected.detach(), rtol=0, atol=tolerance, err_msg=stage)
     return design
 
 
@@ -47,7 +48,25 @@ def pool_with_two_readers():
     return [conv(2, 4, 3), relu(), nn.MaxPool2d(2), add]
 
 
+def head(inputs):
+    return qnn.QuantLinear(inputs, 3, **WEIGHTS)
+
+
 STRUCTURES = {
+    "a residual on a flattened image": lambda: [
+        *(conv(2, 3, 5), relu(), nn.Flatten()),
+        Lambda(lambda m, x: m.act(m.layer(x)) + x, layer=qnn.QuantLinear(12, 12, **WEIGHTS), act=relu()),
+    ],
+    "two heads, and their features": lambda: [
+        conv(2, 2, 3),
+        relu(),
+        nn.Flatten(),
+        Parallel([head(32), nn.Identity(), head(32)]),
+    ],
+    "a head beside a convolution": lambda: [
+        *(conv(2, 2, 3), relu()),
+        Parallel([nn.Sequential(nn.Flatten(), head(32)), nn.Sequential(conv(2, 2, 3), relu(), nn.Flatten(), head(8))]),
+    ],
     "a depthwise layer of one pixel first": lambda: [conv(2, 2, 1, groups=2), relu()],
     "a pool with two readers": pool_with_two_readers,
     "a falling function after a pool": lambda: [conv(2, 4, 3), nn.MaxPool2d(2), falling(4), relu()],
@@ -71,6 +90,12 @@ def test_structures_that_finn_takes_in_one_form_only(name):
     x, layers = rich_in_ties(4, 2, 6, 6), STRUCTURES[name]()
     x = x.flatten(2) if isinstance(layers[0], nn.Conv1d) else x
     assert_builds(calibrated(nn.Sequential(qnn.QuantIdentity(po2(4)), *layers), x), x)
+
+
+def test_a_sequence_with_two_readers():
+    branches = [qnn.QuantConv1d(2, 2, 3, input_quant=po2(bits), **WEIGHTS) for bits in (3, 4)]
+    x = rich_in_ties(4, 2, 6)
+    assert_builds(calibrated(Parallel(branches), x), x)
 
 
 def test_a_truncating_pool_is_one_layer():

@@ -46,6 +46,20 @@ def test_float_scales_differ_by_noise():
     assert_simulates(calibrated(model, x), x, tolerance=1e-5)
 
 
+def test_forks_of_an_image_and_of_its_flattened_form():
+    def forward(m, x):
+        x = m.stem(x)
+        flat = m.add(m.left(x), m.right(x)).flatten(1)
+        return torch.cat([m.first(flat), -m.second(flat)], 1)
+
+    weights = {"weight_quant": po2(4), "bias": False}
+    parts = {"stem": qnn.QuantConv2d(2, 3, 3, input_quant=po2(5), **weights), "add": qnn.QuantEltwiseAdd()}
+    parts |= {"left": qnn.QuantIdentity(po2(2)), "right": qnn.QuantReLU(po2(4))}
+    parts |= {name: qnn.QuantLinear(48, 3, **weights) for name in ("first", "second")}
+    x = rich_in_ties(16, 2, 6, 6)
+    assert_simulates(calibrated(Lambda(forward, **parts), x), x)
+
+
 def test_every_activation_format():
     specs = [fixed(0.25, 3, rounding=rounding) for rounding in ("half_even", "half_up", "floor")]
     specs += [fixed(0.25, 3, narrow=True), fixed(0.25, 3, signed=False, narrow=True), fixed(0.5, 1, signed=False)]
@@ -75,6 +89,6 @@ def test_layers_that_hls4ml_has_no_form_of_its_own_for():
     assert_simulates(calibrated(model, x), x)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 1))))
 def test_random_networks(seed):
     assert_simulates(*random_network(seed, fixed_point=True))

@@ -48,7 +48,7 @@ class Design:
     """What came of a file.
 
     Attributes:
-        outputs: For each stage that runs in Python, the first output on all samples.
+        outputs: For each stage that runs in Python, the outputs on all samples, joined along dimension 1.
         streamlined: The nodes after streamlining.
         software: The nodes that were not converted.
         layers: The specialised layers of the one partition.
@@ -138,8 +138,9 @@ def specialize(model, folder):
 
 def _run(model, inputs):
     execute = _load("finn.core.onnx_exec.execute_onnx")
-    name, output = model.get_first_global_in(), model.get_first_global_out()
-    return np.concatenate([execute(model, {name: x.reshape(model.get_tensor_shape(name))})[output] for x in inputs])
+    name = model.get_first_global_in()
+    runs = [execute(model, {name: x.reshape(model.get_tensor_shape(name))}) for x in inputs]
+    return np.concatenate([np.concatenate([run[value.name] for value in model.graph.output], 1) for run in runs])
 
 
 def _has(model, op_types):

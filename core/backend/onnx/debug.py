@@ -68,14 +68,16 @@ def enable_debug(
         hook: Where to record. The default is a new one.
         inp: Whether to record inputs.
         out: Whether to record outputs.
-        filter_fn: Says whether to watch a module. The default watches the quantized layers.
+        filter_fn: Says whether to watch a module. The default watches the quantized layers. Their parts never count.
     """
     model = unwrap(module)
     require(hook is None or isinstance(hook, ONNXDebugHook), "enable_debug", "hook", hook, "an ONNXDebugHook()")
     require(filter_fn is None or callable(filter_fn), "enable_debug", "filter_fn", filter_fn, "a function of a module")
     hook = ONNXDebugHook() if hook is None else hook
     chosen = filter_fn or (lambda layer: isinstance(layer, QuantLayer))
-    watched = {path or type(layer).__name__: layer for path, layer in model.named_modules() if chosen(layer)}
+    inner = {part for layer in model.modules() if isinstance(layer, QuantLayer) for part in layer.children()}
+    outer = [(path, layer) for path, layer in model.named_modules() if layer not in inner]
+    watched = {path or type(layer).__name__: layer for path, layer in outer if chosen(layer)}
     if (inp or out) and not watched:
         remedy = "Pass a `filter_fn` that is true for a module of the model."
         raise ConfigError("there is no layer to watch.", remedy, type(model).__name__)

@@ -12,7 +12,7 @@ from core_plugin_finn.streams import Step, Stream, Wire
 from core_plugin_finn.thresholds import MAX_BITS, Thresholding, find_thresholds, probes
 
 _EXACT = 2**24  # FINN keeps integers in float32
-_QUANTIZE_INPUT = "Put a quantized activation, such as QuantIdentity, before it, or give it an `input_quant`."
+_QUANTIZE_INPUT = "Put a quantized activation, such as QuantIdentity, before it, or use a layer with an `input_quant`."
 
 
 class Quantization:
@@ -86,13 +86,13 @@ class Operand(nn.Module):
             return
         if self.grid is None:
             raise UnsupportedError("its input is not quantized, so FINN would leave it in software.", _QUANTIZE_INPUT)
-        self.quantize(Quantization(attrs.evolve(self.grid, rounding="half_even", shift=None), len(self.shape)))
+        self._recover(self.grid)
 
     def to_multiples(self) -> Tensor:
         """Makes the wire hold the model's values in steps of a scale, and returns that."""
         self.require_channels()
         if self.stream.scale() is None and self.grid is not None:
-            self.quantize(Quantization(attrs.evolve(self.grid, rounding="half_even", shift=None), len(self.shape)))
+            self._recover(self.grid)
         scale = self.stream.scale()
         if scale is None:
             steps = self.stream.steps
@@ -146,10 +146,19 @@ class Operand(nn.Module):
         self.nodes.append(Thresholding(thresholds, result.datatype, result.binary))
         self.stream = Stream(result)
 
+    def _recover(self, grid: Grid) -> None:
+        """The model's values lie on `grid` already, so the nearest code is theirs."""
+        self.quantize(Quantization(attrs.evolve(grid, rounding="half_even", shift=None), len(self.shape)))
+
     def _changes_nothing(self, quantization: Quantization) -> bool:
         stream, wire = self.stream, self.stream.wire
         gain, scale = torch.broadcast_tensors(wire.gain.float(), quantization.scale)
-        if wire.datatype is None or not torch.equal(gain, scale) or any(step.channels > 1 for step in stream.steps):
+        if (
+            wire.datatype is None
+            or not torch.equal(gain, scale)
+            or stream.learned
+            or any(step.channels > 1 for step in stream.steps)
+        ):
             return False
         if quantization.grid.kind == "binary":  # the zero between -1 and +1 never occurs
             return wire.binary and torch.equal(quantization.levels(stream.real(stream.ends())), stream.ends().long())

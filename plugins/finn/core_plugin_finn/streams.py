@@ -61,12 +61,14 @@ class Step:
         apply: From a float32 table to another.
         channels: How many columns it tells apart.
         affine: Whether it only multiplies and adds.
+        learned: Whether it holds tensors. Training may change those, so their values must not decide what is refused.
     """
 
     name: str
     apply: Callable[[Tensor], Tensor]
     channels: int
     affine: bool
+    learned: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -81,6 +83,10 @@ class Stream:
         """1 if all channels are alike by construction, else their number."""
         wire = self.wire
         return max(*map(len, (wire.low, wire.high, wire.gain, wire.offset)), *(step.channels for step in self.steps))
+
+    @property
+    def learned(self) -> bool:
+        return any(step.learned for step in self.steps)
 
     def then(self, step: Step) -> "Stream":
         return Stream(self.wire, (*self.steps, step))
@@ -120,8 +126,8 @@ class Stream:
     def scale(self) -> Tensor | None:
         """The step, if the wire holds the model's values as plain integers."""
         affine = self.affine() if self.wire.whole else None
-        may_learn_offset = len(self.wire.offset) > 1 or any(step.channels > 1 for step in self.steps)
-        if affine is None or affine[1].any() or may_learn_offset:  # so that training cannot change the answer
+        has_bias = len(self.wire.offset) > 1
+        if affine is None or affine[1].any() or has_bias or self.learned:
             return None
         return affine[0]
 

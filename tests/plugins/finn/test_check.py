@@ -53,6 +53,9 @@ REFUSED = [
     ([joined(torch.mul)], "1.mul", "both of its operands", "adding"),
     ([joined(lambda a, b: torch.cat([a, b], 2))], "1.cat", "channels", "dim=1"),
     ([joined(lambda a, b: torch.cat([a, b], 1)), qnn.QuantConv2d(4, 2, 1)], "2", "each channel", "QuantCat"),
+    ([apply(lambda x: x + x), qnn.QuantReLU(Int(2))], "1.add", "twice", "Multiply"),
+    ([Lambda(lambda m, x: x + m.shift, shift=nn.Parameter(torch.zeros(1))), conv()], "2", "after `1.add`", "before it"),
+    ([qnn.QuantReLU(), nn.BatchNorm2d(2), nn.MaxPool2d(3, padding=1)], "3", "pads with zeros", "right before"),
     ([conv(weight_quant=Int(20))], "1", "2^24", "fewer bits"),
     ([conv(), apply(lambda x: x.view(len(x), 4, 8)), qnn.QuantReLU()], "2.view", "mixes channels", "before it"),
 ]
@@ -81,6 +84,20 @@ def test_what_training_would_break_is_refused_before_it(after):
     first = conv(weight_quant=fixed(1.0), bias_quant=IntBias(), input_quant=po2(), return_quant_tensor=True)
     nn.init.zeros_(first.bias)
     assert [problem.layer for problem in core.check(nn.Sequential(first, after), "finn", images()).problems] == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "words"),
+    [
+        (nn.Sequential(apply(lambda x: x.float() / 255), qnn.QuantIdentity()), images().byte(), "not float32"),
+        (Parallel([nn.Sequential(nn.Flatten(), qnn.QuantReLU()), qnn.QuantReLU()]), images(), "other layers read"),
+        (nn.Sequential(apply(lambda x: x.view(8, 72)), qnn.QuantIdentity(fixed(1.0))), images(), "one sample"),
+    ],
+)
+def test_inputs_that_finn_cannot_stream(model, x, words):
+    report = core.check(model, "finn", x)
+    assert not report.ok
+    assert words in report.problems[0].message
 
 
 def test_what_costs_more_than_expected_is_a_warning():

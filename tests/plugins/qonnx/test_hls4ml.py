@@ -40,6 +40,7 @@ REFUSED = [
     ([nn.AvgPool2d(3, padding=1, count_include_pad=False)], "1", "differ in size", "count_include_pad"),
     ([nn.BatchNorm2d(2, track_running_stats=False)], "1", "each batch", "track_running_stats"),
     ([apply(lambda x: x + x.mean((2, 3), keepdim=True))], "1.add", "broadcasts", "one shape"),
+    ([apply(lambda x: x * x), nn.ReLU()], "1.mul", "twice", "constant"),
     ([apply(lambda x: x / x)], "1.div", "constant", "quantizer"),
     ([apply(lambda x: x * torch.arange(6.0))], "1.mul", "within a channel", "each channel"),
 ]

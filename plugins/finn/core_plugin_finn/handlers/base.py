@@ -63,6 +63,11 @@ class StreamHandler(ONNXBaseHandler):
             with torch.no_grad():
                 if site.output_shape is None:
                     raise UnsupportedError("it returns several tensors.", "Have it return only its values.")
+                if any(x.is_meta and x.dtype != torch.float32 for x in _tensors([site.args, [*site.kwargs.values()]])):
+                    remedy = (
+                        "Convert it outside the model. For a design that takes integers, pass `integer_input=True`."
+                    )
+                    raise UnsupportedError("its input is not float32, as FINN's tensors are.", remedy)
                 self.stream = self.lower(site, *operands)
                 if self.last_site.is_output:
                     self.tail = self._tail()

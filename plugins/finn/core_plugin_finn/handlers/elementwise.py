@@ -53,7 +53,11 @@ class ElementwiseHandler(StreamHandler):
             raise UnsupportedError(cause, "Join branches by adding or concatenating them.")
         (operand,) = operands
         if not is_one_of(site, _COPIES):  # a QuantIdentity is an nn.Identity
-            operand.stream = operand.stream.then(_step(site, operand))
+            step = _step(site, operand)
+            operand.stream = operand.stream.then(step)
+            if step.learned and not step.affine:
+                message = "its function has parameters. If training makes it both fall and rise, FINN cannot take it."
+                self.warn(message, "Keep it monotone: a PReLU's slopes must not turn negative.")
         if not site.quantizes or _is_wide_enough(site):
             return operand.stream
         assert site.output_grid is not None
@@ -136,7 +140,8 @@ def _step(site: Site, operand: Operand) -> Step:
         result: Tensor = function(images.expand(-1, max(channels, table.shape[1]), *images.shape[2:]).clone())
         return result.flatten(1)
 
-    step = Step(name=site.name, apply=apply, channels=channels, affine=is_one_of(site, (*_AFFINE, *SUMS)))
+    affine = is_one_of(site, (*_AFFINE, *SUMS))
+    step = Step(name=site.name, apply=apply, channels=channels, affine=affine, learned=bool(constants or state))
     if isinstance(layer, QuantActivation):
         _require_elementwise(step, function, operand.shape)
     if not step.affine:
@@ -158,7 +163,7 @@ def _require_elementwise(step: Step, function: Callable[[Tensor], Tensor], shape
 
 
 def _require_monotone(site: Site, step: Step) -> None:
-    """Tries the function itself, so that the answer holds for any weights and scales that training may give."""
+    """Tries the function itself, so that the answer holds whatever range the weights before it give."""
     values, grid = step.apply(_SWEEP), site.output_grid
     if site.quantizes and grid is not None and grid.kind == "binary":
         values = (values >= 0).float()

@@ -44,7 +44,7 @@ class MaxPoolHandler(StreamHandler):
             raise UnsupportedError(cause, "Use a stride no larger than the kernel.")
         operand.to_rising()
         stream = operand.stream.shared()
-        if any(window["pads"]) and (stream.wire.datatype is None or stream.wire.datatype.signed):
+        if any(window["pads"]) and (stream.wire.datatype is None or stream.wire.datatype.signed or stream.learned):
             raise UnsupportedError(
                 "its windows reach beyond the edge, and FINN pads with zeros, which would beat negative values.",
                 "Put an unsigned activation such as QuantReLU right before it, or use `padding=0` and no `ceil_mode`.",

@@ -3,14 +3,17 @@
 from core_plugin_finn.transforms.annotations import WriteAnnotations
 from core_plugin_finn.transforms.bipolar import UseBipolar
 from core_plugin_finn.transforms.ends import ShapeOnHost
+from core_plugin_finn.transforms.forks import FlattenForEachLayer, RefuseTwins
 from core_plugin_finn.transforms.layouts import ChannelsLast
 from core_plugin_finn.transforms.order import ShapeInputFirst, ThresholdFirst
 
 PASSES = (
     WriteAnnotations(),
+    RefuseTwins(),
     ThresholdFirst(),
     ShapeInputFirst(),
     UseBipolar(),
+    FlattenForEachLayer(),
     ChannelsLast(),
     ShapeOnHost(),
     "eliminate_unused_initializer",

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from core_plugin_finn.thresholds import SIGN
+from core_plugin_finn.transforms.graph import origin
 
 IS_SIGN = "finn.is_sign"  # in a MultiThreshold node's `meta`
 _ANNOTATIONS = "quant_parameter_tensor_names"  # where onnx-ir keeps a value's `quantization_annotation`
@@ -26,7 +27,7 @@ class WriteAnnotations(ir.passes.InPlacePass):
                 assert producer is not None
                 producer.meta[IS_SIGN] = True
             else:
-                _origin(source).meta[_ANNOTATIONS] = {"finn_datatype": datatype}
+                origin(source).meta[_ANNOTATIONS] = {"finn_datatype": datatype}
             if producer is None and result.is_graph_output():  # an input cannot be an output too
                 node.domain, node.op_type = "", "Identity"
                 node.attributes.clear()
@@ -37,8 +38,3 @@ class WriteAnnotations(ir.passes.InPlacePass):
             if producer is not None:
                 source.name = name
         return ir.passes.PassResult(model, modified=bool(nodes))
-
-
-def _origin(value: ir.Value) -> ir.Value:
-    producer = value.producer()
-    return value if producer is None or producer.inputs[0] is None else _origin(producer.inputs[0])

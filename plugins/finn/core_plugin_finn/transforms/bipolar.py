@@ -20,7 +20,12 @@ class UseBipolar(ir.passes.InPlacePass):
         for node in model.graph:
             layer = _dense_binary_reader(node) if node.meta.get(IS_SIGN) else None
             after = None if layer is None else only_reader(layer.outputs[0])
-            if layer is not None and after is not None and after.op_type == "MultiThreshold" and _fit(layer, after):
+            if (
+                layer is not None
+                and after is not None
+                and after.op_type == "MultiThreshold"
+                and _make_room(layer, after)
+            ):
                 set_constant(node.inputs[1], constant(node.inputs[1])[:, -1:])
                 node.attributes["out_dtype"] = ir.AttrString("out_dtype", BIPOLAR)
                 node.attributes["out_scale"] = ir.AttrFloat32("out_scale", 2.0)
@@ -39,8 +44,8 @@ def _dense_binary_reader(node: ir.Node) -> ir.Node | None:
     return None if reader.op_type == "Conv" and shape[:2] == (reader.attributes["group"].as_int(), 1) else reader
 
 
-def _fit(layer: ir.Node, thresholding: ir.Node) -> bool:
-    """Whether the layer's thresholds survive as counts of equal bits, if need be after a change to its weights.
+def _make_room(layer: ir.Node, thresholding: ir.Node) -> bool:
+    """Sees to it that the layer's thresholds survive as counts of equal bits, and says whether that was possible.
 
     FINN sizes that count by the most weights of one sign in any channel, not by their number, and clips the thresholds
     to it. A channel whose output is constant can have all its weights set to +1, which makes room for every count.

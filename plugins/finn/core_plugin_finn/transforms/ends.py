@@ -6,7 +6,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from core_plugin_finn.transforms.graph import shape_of
+from core_plugin_finn.transforms.graph import is_forked, origin, shape_of
 
 _IN_SOFTWARE = ("Reshape", "Cast", "DequantizeLinear", "Sum", "Sigmoid", "Tanh", "Softmax", "LogSoftmax")
 
@@ -39,6 +39,8 @@ class ShapeOnHost(ir.passes.InPlacePass):
 
 def _is_first(node: ir.Node) -> bool:
     """Whether only software comes before it. FINN builds every Transpose but the graph's first node."""
+    if is_forked(origin(node.inputs[0])):  # a layer that duplicates the stream comes first
+        return False
     before = None if node.inputs[0] is None else node.inputs[0].producer()
     if before is not None and before.op_type == "Transpose":
         return before.graph is not None and before.graph[0] is before

@@ -12,10 +12,28 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return uses[0].node if len(uses) == 1 and uses[0].idx == 0 and not value.is_graph_output() else None
 
 
+def is_forked(value: ir.Value) -> bool:
+    return len(value.uses()) + value.is_graph_output() > 1
+
+
+def origin(value: ir.Value | None) -> ir.Value:
+    """The same elements, before any changes of shape."""
+    assert value is not None
+    producer = value.producer()
+    return origin(producer.inputs[0]) if producer is not None and producer.op_type in _SHAPING else value
+
+
 def is_input(value: ir.Value | None) -> bool:
     """Whether `value` is an input of the graph, in whatever shape."""
-    producer = None if value is None else value.producer()
-    return producer is None or (producer.op_type in _SHAPING and is_input(producer.inputs[0]))
+    return origin(value).producer() is None
+
+
+def site_after(node: ir.Node) -> str:
+    """The key of the first site whose result follows from `node`. At the very end, the output's name."""
+    result = node.outputs[0]
+    if (result.name or "").endswith("/output") or not result.uses():
+        return (result.name or "").removesuffix("/output")
+    return site_after(result.consumers()[0])
 
 
 def shape_of(value: ir.Value | None) -> tuple[int, ...]:

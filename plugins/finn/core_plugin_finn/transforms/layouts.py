@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from core_plugin_finn.placeholders import DOMAIN
-from core_plugin_finn.transforms.graph import shape_of
+from core_plugin_finn.transforms.graph import is_forked, shape_of
 
 
 class ChannelsLast(ir.passes.InPlacePass):
@@ -18,7 +18,7 @@ class ChannelsLast(ir.passes.InPlacePass):
         count = len(model.graph)
         for node in list(model.graph):
             source, result = node.inputs[0], node.outputs[0]
-            if node.op_type == "MaxPool" and len(result.uses()) + result.is_graph_output() > 1:
+            if node.op_type == "MaxPool" and is_forked(result):
                 _wrap(node, "MaxPoolNHWC", {})
             elif node.op_type == "MultiThreshold" and len(shape_of(result)) == 4 and not from_images:
                 producer = None if source is None else source.producer()

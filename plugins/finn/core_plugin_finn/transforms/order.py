@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from core_plugin_finn.thresholds import LAYOUTS
-from core_plugin_finn.transforms.graph import constant, is_input, only_reader, set_constant, shape_of
+from core_plugin_finn.transforms.graph import constant, is_forked, is_input, only_reader, origin, set_constant, shape_of
 
 
 class ThresholdFirst(ir.passes.InPlacePass):
@@ -25,7 +25,7 @@ class ShapeInputFirst(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
         for node in [node for node in model.graph if node.op_type == "MultiThreshold"]:
-            if len(constant(node.inputs[1])) > 1 or not is_input(node.inputs[0]):
+            if len(constant(node.inputs[1])) > 1 or not is_input(node.inputs[0]) or is_forked(origin(node.inputs[0])):
                 continue
             while (after := only_reader(node.outputs[0])) is not None and after.op_type in ("Reshape", "Transpose"):
                 to_channels_last = tuple(after.attributes.get_ints("perm", ())) == (0, 2, 3, 1)

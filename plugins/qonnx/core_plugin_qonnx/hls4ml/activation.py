@@ -57,26 +57,22 @@ class ActivationHandler(ONNXBaseHandler):
         return result
 
 
-class TableHandler(ONNXBaseHandler):
-    """Only to say why."""
+class RefusingHandler(ONNXBaseHandler):
+    """Says why hls4ml cannot take one of torch's own activations."""
 
+    _clips = (nn.Hardtanh, *functions("hardtanh relu6 clamp clip"))
     handled_layer = (
+        *_clips,
         *(nn.Sigmoid, nn.Tanh, nn.Softmax, nn.LogSoftmax, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.Softplus),
         *functions("sigmoid tanh softmax log_softmax leaky_relu elu selu softplus"),
     )
 
     def prepare_for_export(self, site: Site) -> None:
-        raise UnsupportedError(_TABLE, _USE_RELU)
+        self.symbolic_execution()
 
     def symbolic_execution(self, *args: object, **kwargs: object) -> Tensor:
-        raise UnsupportedError(_TABLE, _USE_RELU, self.site.name)
-
-
-class ClipHandler(TableHandler):
-    handled_layer = (nn.Hardtanh, *functions("hardtanh relu6 clamp clip"))
-
-    def prepare_for_export(self, site: Site) -> None:
-        raise _no_clip()
+        is_clip = self.site.function in self._clips or isinstance(self.site.layer, nn.Hardtanh)
+        raise _no_clip() if is_clip else UnsupportedError(_TABLE, _USE_RELU)
 
 
 def _no_clip() -> UnsupportedError:

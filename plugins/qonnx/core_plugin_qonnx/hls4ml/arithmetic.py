@@ -19,7 +19,7 @@ _FAR = 2.0**60  # an offset vanishes beside a gain times this
 class ArithmeticHandler(ONNXBaseHandler):
     handled_layer = (
         QuantEltwiseAdd,
-        *functions("add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__"),
+        *functions("add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ neg __neg__"),
         *_DIVISIONS,
     )
 

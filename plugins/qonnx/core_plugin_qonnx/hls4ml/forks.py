@@ -17,6 +17,9 @@ class ShieldForks(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graph, count = model.graph, len(model.graph)
+        for node in graph:
+            _refuse_twins(node)
+            _reshape_for_each_reader(node)
         images = [value for value in (*graph.inputs, *[node.outputs[0] for node in graph]) if len(_shape(value)) > 2]
         if any((producer := value.producer()) is not None and producer.op_type in _CONVERTED for value in images):
             for value in images:
@@ -28,6 +31,25 @@ class ShieldForks(ir.passes.InPlacePass):
                         graph.insert_before(use.node, pair)
                         use.node.replace_input_with(use.idx, pair[-1].outputs[0])
         return ir.passes.PassResult(model, modified=len(graph) > count)
+
+
+def _refuse_twins(node: ir.Node) -> None:
+    if node.op_type in ("Add", "Sub", "Mul", "Concat") and node.inputs[0] is node.inputs[1]:
+        remedy = "Multiply by a constant, or use QuantEltwiseAdd or QuantCat with an `input_quant`."
+        name = (node.outputs[0].name or "").removesuffix("/output")
+        raise UnsupportedError("it reads one tensor twice, which qonnx's cleanup cannot wire.", remedy, name)
+
+
+def _reshape_for_each_reader(node: ir.Node) -> None:
+    """The conversion folds a flatten into the linear layer after it, and leaves any other reader without it."""
+    result = node.outputs[0]
+    if node.op_type == "Reshape" and len(_shape(result)) == 2:
+        uses = [use for use in result.uses() if use.node.op_type != "DebugMarker"]
+        for use in uses if result.is_graph_output() else uses[1:]:
+            own = ir.node("Reshape", node.inputs)
+            own.outputs[0].shape, own.outputs[0].type = result.shape, result.type
+            use.node.prepend(own)
+            use.node.replace_input_with(use.idx, own.outputs[0])
 
 
 def _require_image(value: ir.Value) -> None:

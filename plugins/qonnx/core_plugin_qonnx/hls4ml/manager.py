@@ -1,7 +1,7 @@
 """The manager of the `hls4ml` target."""
 
 from core.backend import Site
-from core_plugin_qonnx.hls4ml.activation import ActivationHandler, ClipHandler, TableHandler
+from core_plugin_qonnx.hls4ml.activation import ActivationHandler, RefusingHandler
 from core_plugin_qonnx.hls4ml.arithmetic import ArithmeticHandler
 from core_plugin_qonnx.hls4ml.fences import Fences
 from core_plugin_qonnx.hls4ml.forks import ShieldForks
@@ -21,8 +21,14 @@ class HLS4MLManager(QONNXManager):
 
     name = "hls4ml"
     handlers = (
-        *(ActivationHandler, ArithmeticHandler, AvgPoolHandler, BatchNormHandler, CatHandler, ClipHandler),
-        *(ConvHandler, CopyHandler, LinearHandler, MaxPoolHandler, ReshapeHandler, TableHandler),
+        *(
+            ActivationHandler,
+            ArithmeticHandler,
+            AvgPoolHandler,
+            BatchNormHandler,
+            CatHandler,
+        ),
+        *(ConvHandler, CopyHandler, LinearHandler, MaxPoolHandler, RefusingHandler, ReshapeHandler),
     )
     onnx_passes = (Fences(), ShieldForks())
 
