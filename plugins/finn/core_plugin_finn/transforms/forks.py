@@ -27,15 +27,31 @@ class FlattenForEachLayer(ir.passes.InPlacePass):
             if len(shape_of(image)) == 4 and not is_input(image) and (is_forked(image) or is_forked(flat)):
                 for layer in [reader for reader in flat.consumers() if reader.op_type == "MatMul"]:
                     _flatten_for(layer, node, image)
+                if flat.uses() or flat.is_graph_output():
+                    _turn_and_back(node, image)
         return ir.passes.PassResult(model, modified=len(graph) > count)
 
 
-def _flatten_for(layer: ir.Node, flatten: ir.Node, image: ir.Value) -> None:
+def _channels_last(image: ir.Value) -> ir.Node:
     batch, channels, *size = shape_of(image)
     turn = ir.node("Transpose", [image], {"perm": [0, 2, 3, 1]})
+    turn.outputs[0].shape, turn.outputs[0].type = ir.Shape([batch, *size, channels]), image.type
+    return turn
+
+
+def _turn_and_back(flatten: ir.Node, image: ir.Value) -> None:
+    """Has the stream fork while it is channels last. FINN drops a flatten that directly follows the fork."""
+    turn = _channels_last(image)
+    back = ir.node("Transpose", turn.outputs, {"perm": [0, 3, 1, 2]})
+    back.outputs[0].shape, back.outputs[0].type = image.shape, image.type
+    flatten.prepend([turn, back])
+    flatten.replace_input_with(0, back.outputs[0])
+
+
+def _flatten_for(layer: ir.Node, flatten: ir.Node, image: ir.Value) -> None:
+    turn, channels = _channels_last(image), shape_of(image)[1]
     own = ir.node("Reshape", [*turn.outputs, flatten.inputs[1]])
-    turn.outputs[0].shape, own.outputs[0].shape = ir.Shape([batch, *size, channels]), flatten.outputs[0].shape
-    turn.outputs[0].type = own.outputs[0].type = image.type
+    own.outputs[0].shape, own.outputs[0].type = flatten.outputs[0].shape, image.type
     layer.prepend([turn, own])
     layer.replace_input_with(0, own.outputs[0])
     weight = constant(layer.inputs[1])
