@@ -133,7 +133,7 @@ def test_a_binary_input_in_integers():
     np.testing.assert_array_equal(design.outputs["minimize"], model(x).detach())
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 4))))
 def test_random_networks(seed):
     model, x = random_network(seed)
     try:

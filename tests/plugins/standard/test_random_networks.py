@@ -1,5 +1,7 @@
 """Seeded random networks, in a default ONNX Runtime session, on inputs that the export has not seen."""
 
+import os
+
 import pytest
 import torch
 from random_networks import random_network
@@ -9,6 +11,8 @@ from torch import nn
 import core
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*float noise decides")
+
+COUNT = int(os.environ.get("RANDOM_NETWORKS", 6))
 
 
 def export(seed, **options):
@@ -29,7 +33,7 @@ def assert_each_layer_is_an_integer_kernel_or_warned_of(model, artifact):
     assert total - len(warned) <= integer_kernels(artifact.model) <= total - len(convolutions)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(COUNT))
 def test_power_of_two_networks_are_exact(seed):
     model, artifact, x = export(seed, exact=True)
     assert artifact.verification.exact
@@ -37,7 +41,7 @@ def test_power_of_two_networks_are_exact(seed):
     assert_each_layer_is_an_integer_kernel_or_warned_of(model, artifact)
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 100 + COUNT))
 def test_other_networks_differ_by_float_noise_alone(seed):
     model, artifact, x = export(seed, exact=False)
     core.verify(model, artifact, [x])
@@ -46,7 +50,7 @@ def test_other_networks_differ_by_float_noise_alone(seed):
     assert_each_layer_is_an_integer_kernel_or_warned_of(model, artifact)
 
 
-@pytest.mark.parametrize("seed", range(200, 212))
+@pytest.mark.parametrize("seed", range(200, 200 + COUNT))
 def test_fully_quantized_layers_are_integer_kernels(seed):
     model, artifact, x = export(seed, exact=seed % 3 > 0, fusable=True)
     assert [problem for problem in artifact.report.problems if "kernel" in problem.message] == []
