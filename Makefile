@@ -10,7 +10,7 @@ demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
 
 test: $(TOX)/installed
-	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX_ARGS)
+	$(TOX)/bin/tox run $(TOX_ARGS)
 
 # These need more than Python: git, and qemu-x86_64 on an x86-64 machine.
 test-extra: $(TOX)/installed
