@@ -1,6 +1,6 @@
 """core-quant: quantized neural networks for PyTorch. What you train is what the hardware computes."""
 
-from core import backend, function, nn, quant
+from core import backend, function, graph, nn, ptq, quant
 from core.backend.artifact import Artifact
 from core.backend.report import Problem, Report
 from core.backend.verification import Verification
@@ -38,7 +38,9 @@ __all__ = [
     "check",
     "export",
     "function",
+    "graph",
     "nn",
+    "ptq",
     "quant",
     "targets",
     "verify",

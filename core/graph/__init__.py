@@ -1,3 +1,6 @@
-"""Records a model as a graph. Private to the core."""
+"""Records a model as a `torch.fx.GraphModule`."""
 
-__all__: list[str] = []
+from core.graph import signatures, wrappers
+from core.graph.tracing import trace
+
+__all__ = ["signatures", "trace", "wrappers"]

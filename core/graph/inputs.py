@@ -55,7 +55,7 @@ class Inputs:
 
     tree: Tree
     tensors: Sequence[Tensor]
-    _signature: inspect.Signature
+    signature: inspect.Signature
 
     @classmethod
     def of_batch(cls, model: nn.Module, batch: Any) -> "Inputs":
@@ -99,12 +99,12 @@ class Inputs:
     def as_call(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and keywords for `forward`, with `tensors` in the tensors' places."""
         arguments = self.tree.join(tensors)
-        named = {name: arguments.pop(name) for name in self._signature.parameters if name in arguments}
-        bound = inspect.BoundArguments(self._signature, named)
+        named = {name: arguments.pop(name) for name in self.signature.parameters if name in arguments}
+        bound = inspect.BoundArguments(self.signature, named)
         return bound.args, {**bound.kwargs, **arguments}
 
     def replace(self, tensors: Sequence[Tensor]) -> "Inputs":
-        return Inputs(self.tree, tensors, self._signature)
+        return Inputs(self.tree, tensors, self.signature)
 
     def to(self, device: torch.device | str) -> "Inputs":
         return self.replace([tensor.to(device) for tensor in self.tensors])

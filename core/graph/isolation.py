@@ -49,6 +49,13 @@ def quiet(*loggers: str) -> Iterator[None]:
 
 def eval_copy(model: nn.Module) -> nn.Module:
     """A deep copy on the CPU, in eval mode."""
+    result = copy_of(model).cpu()
+    result.eval()
+    return result
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy that shares nothing with the model, not even through a closure."""
     model = unwrap(model)
     held = [leaf for module in model.modules() for leaf in leaves(vars(module))]
     # `deepcopy` refuses tensors with a history, such as a pruned weight or an activation kept for a loss.
@@ -56,13 +63,35 @@ def eval_copy(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {id(x): x.detach().clone() for x in tensors if isinstance(x, Tensor) and not x.is_leaf}
     functions = Rebinder(held, memo)
     try:
-        result = copy.deepcopy(model, memo).cpu()
+        with torch.inference_mode(False):
+            result = copy.deepcopy(model, memo)
+            _rebind_scripts(model, result, memo)
     except Exception as error:
         remedy = "Delete attributes that `copy.deepcopy` refuses, such as open files and locks, from the model."
         raise ConfigError(f"the model cannot be copied: {error}", remedy, type(model).__name__) from error
     functions.finish()
-    result.eval()
     return result
+
+
+def _rebind_scripts(model: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
+    """A copied ScriptModule holds clones, which are neither tied to the rest nor trainable."""
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    setattr(twin.get_submodule(path), name, copy.deepcopy(tensor, memo))
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each submodule gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def bare(layer: _Module) -> _Module:

@@ -1,8 +1,11 @@
 """Decides which modules are single nodes, and gives each such node a layer that can run on its own."""
 
+from typing import Any
+
 from torch import fx, nn
 
 from core.graph.isolation import bare
+from core.graph.scripted import is_scripted
 from core.nn import QuantEltwiseAdd, QuantIdentity, QuantLayer
 from core.quant import Quantizer
 
@@ -16,6 +19,23 @@ def is_leaf(module: nn.Module, handled: tuple[type, ...]) -> bool:
         return True
     is_torch_layer = type(module).__module__.startswith("torch.nn.modules") and not isinstance(module, _CONTAINERS)
     return is_torch_layer and not any(isinstance(child, whole) for child in module.modules())
+
+
+def is_trainable_leaf(module: nn.Module) -> bool:
+    """Quantized layers, TorchScript, and those of torch's layers that are not built from others.
+
+    A float layer whose weight is computed, as under pruning or `weight_norm`, is opened too.
+    """
+    if isinstance(module, QuantLayer | Quantizer) or is_scripted(module):
+        return True
+    is_simple = not module._modules or isinstance(module, nn.MultiheadAttention)
+    return is_leaf(module, ()) and is_simple and not weight_hooks(module)
+
+
+def weight_hooks(module: nn.Module) -> dict[int, Any]:
+    """The hooks with which torch's utilities compute a weight before each call."""
+    hooks = module._forward_pre_hooks.items()
+    return {key: hook for key, hook in hooks if type(hook).__module__.startswith("torch.nn.utils")}
 
 
 def overrides_forward(layer: nn.Module, base: type) -> bool:

@@ -1,16 +1,15 @@
 """Records the torch calls of one run as an fx graph without side effects.
 
 Nodes hold plain values: a QuantTensor and its `value` are one node. In-place calls are recorded in their out-of-place
-form. `meta` holds a node's `name` for users and the model's `line`; a layer's node holds the `layer`, and a constant's
-its `value`. `marks` holds the names that `mark` gave to a node.
+form. `meta` holds a node's `name` for users, the model's `line` and the path of the running module as `scope`; a layer's
+node holds the `layer`, and a constant's its `value`. `marks` holds the names that `mark` gave to a node.
 """
 
 import contextlib
+import functools
 import inspect
 import operator
-import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,14 +19,15 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from core.errors import TraceError
 from core.graph import wrappers
+from core.graph.lines import model_line, traced_origin
+from core.graph.runtime import on_a_copy
 from core.tensor import QuantTensor
 from core.tensor.nesting import leaves, map_leaves
-from core.tensor.quant_tensor import exact, plain
+from core.tensor.quant_tensor import exact
 
-_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
 _SIZES = {"shape", "size", "numel", "nelement"}
-_VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item", "tolist", "numpy"}
-_VALUE_READS |= {"equal", "allclose", "is_nonzero"}
+VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item", "tolist", "numpy"}
+VALUE_READS |= {"equal", "allclose", "is_nonzero"}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
@@ -74,41 +74,53 @@ class Recorder(TorchFunctionMode):
         if self._paused:
             return run(function, args, kwargs)
         with self._pause():
-            if function is mark:
-                self.marks[args[1]] = self._node(args[0])
-                return None
-            name = function_name(function)
-            if name == "__setitem__":
-                self._excuse_augmented_assignment(args[0], args[2])
-            node_args, node_kwargs = map_leaves(self._node, (args, kwargs))
-            first = exact(args[0]) if args else None
-            version = first._version if isinstance(first, Tensor) else None
-            result = run(function, *map_leaves(wrappers.unwrap, (args, kwargs)))
-            reads_values = name in _VALUE_READS and self._among(self._varying, (node_args, node_kwargs))
-            reads_count = name in (*_SIZES, "__len__") and self._among(self._ragged, node_args[:1])
-            if (reads_values or reads_count) and not self.in_hook:
-                raise self.error(
-                    f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there",
-                    "Keep the computation in tensors, for example with `torch.where`, or skip it in eval mode.",
-                )
-            if name in _SIZES and node_args[0].op != "get_attr":
-                return self._sizes(result, function, node_args, node_kwargs)
-            node_kwargs.pop("out", None)
-            if node_kwargs.get("inplace"):
-                node_kwargs["inplace"] = False
-            elif isinstance(first, Tensor) and first._version != version:
-                if node_args[0].op == "get_attr":
-                    remedy = "Change the model's own tensors only in training mode, or work on a clone."
-                    raise self.error(f"`{name}` changes `{node_args[0].target}` in place", remedy)
-                pure = _out_of_place(function, name)
-                self._bind(first, self._add("call_function", pure, node_args, node_kwargs, name.strip("_")))
-                return result
-            if not any(isinstance(exact(leaf), Tensor) for leaf in leaves(result)):
-                return result
-            node = self._add("call_function", function, node_args, node_kwargs, name.strip("_"))
-            if self._selects_by_values(name, args, kwargs):
-                self._ragged.add(node)
-            return self._bind(result, node)
+            return self._record(function, args, kwargs)
+
+    def _record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function is mark:
+            self.marks[args[1]] = self._node(args[0])
+            return None
+        name = function_name(function)
+        if name == "__setitem__":
+            self._excuse_augmented_assignment(args[0], args[2])
+        node_args, node_kwargs = map_leaves(self._node, (args, kwargs))
+        first = exact(args[0]) if args else None
+        version = first._version if isinstance(first, Tensor) else None
+        result = run(function, *map_leaves(wrappers.unwrap, (args, kwargs)))
+        reads_values = name in VALUE_READS and self._among(self._varying, (node_args, node_kwargs))
+        reads_count = name in (*_SIZES, "__len__") and self._among(self._ragged, node_args[:1])
+        if (reads_values or reads_count) and not self.in_hook:
+            raise self.error(
+                f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there",
+                "Keep the computation in tensors, for example with `torch.where`.",
+            )
+        if name in _SIZES and node_args[0].op != "get_attr":
+            return self._sizes(result, function, node_args, node_kwargs)
+        node_kwargs.pop("out", None)
+        if node_kwargs.get("inplace"):
+            node_kwargs["inplace"] = False
+        elif isinstance(first, Tensor) and first._version != version:
+            self._changed(first, function, node_args, node_kwargs)
+            return result
+        if not any(isinstance(exact(leaf), Tensor) for leaf in leaves(result)):
+            return self._other_result(result, function, node_args, node_kwargs)
+        node = self._add("call_function", function, node_args, node_kwargs, name.strip("_"))
+        if self._selects_by_values(name, args, kwargs):
+            self._ragged.add(node)
+        return self._bind(result, node)
+
+    def _changed(self, tensor: Tensor, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """`function` has changed `tensor` in place."""
+        name = function_name(function)
+        if args[0].op == "get_attr":
+            remedy = "Change only the model's buffers, and only in training mode, or work on a clone."
+            raise self.error(f"`{name}` changes `{args[0].target}` in place", remedy)
+        pure = _out_of_place(function, name) or functools.partial(on_a_copy, function)
+        self._bind(tensor, self._add("call_function", pure, args, kwargs, name.strip("_")))
+
+    def _other_result(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`function` has given something that holds no tensor, such as a type."""
+        return result
 
     def call_layer(self, path: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._paused:
@@ -121,8 +133,9 @@ class Recorder(TorchFunctionMode):
             args, kwargs = map_leaves(wrappers.unwrap, (args, kwargs))
             return self._bind(forward(*args, **kwargs), node)
 
-    def error(self, cause: str, remedy: str) -> TraceError:
-        return TraceError(f"{cause} ({model_line()}).", remedy, next(filter(None, reversed(self.scope)), self._root))
+    def error(self, cause: str, remedy: str, line: str | None = None) -> TraceError:
+        layer = next(filter(None, reversed(self.scope)), self._root)
+        return TraceError(f"{cause} ({line or model_line()}).", remedy, layer)
 
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:
@@ -134,7 +147,8 @@ class Recorder(TorchFunctionMode):
 
     def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
         node = self.graph.create_node(op, target, tuple(args), kwargs, name=name)
-        node.meta.update(name=".".join(filter(None, [*self.scope[-1:], name])), line=model_line())
+        scope = ".".join(filter(None, [*self.scope[-1:], traced_origin().get("scope")]))
+        node.meta.update(name=".".join(filter(None, [scope, name])), scope=scope, line=model_line())
         for marked in (self._varying, self._ragged):
             if self._among(marked, (args, kwargs)):
                 marked.add(node)
@@ -157,19 +171,24 @@ class Recorder(TorchFunctionMode):
     def _node(self, value: Any) -> Any:
         """What stands for `value` in a node's arguments."""
         value = exact(value)
-        if isinstance(value, wrappers.NumberWrapper):
-            return value.node
+        if isinstance(value, wrappers.Wrapper):
+            return wrappers.node_of(value) or wrappers.unwrap(value)
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._known:
             constant = self.graph.create_node("get_attr", self._paths.get(id(value), "constant"))
-            constant.meta.update(name=constant.target, value=value.detach())
+            constant.meta.update(name=constant.target, value=value.detach(), line=model_line())
+            constant.meta["is_state"] = id(value) in self._paths
             self._bind(value, constant)
         _, node, version = self._known[id(value)]
-        if value._version != version:
+        if value._version != version and not self._keeps_changes_to(value):
             remedy = "Use the out-of-place form, or assign to the tensor itself, as in `x[:, 0] = y`."
             raise self.error("a tensor is read after it was changed in place through another view", remedy)
         return node
+
+    def _keeps_changes_to(self, tensor: Tensor) -> bool:
+        """Whether the graph changes this tensor in place wherever the model does."""
+        return False
 
     def _bind(self, result: Any, node: fx.Node) -> Any:
         """Makes `node` the source of `result`, and returns what the model should go on with."""
@@ -180,6 +199,9 @@ class Recorder(TorchFunctionMode):
                 part.meta["name"] = f"{node.meta['name']}[{index}]"
                 items.append(self._bind(item, part))
             return type(result)(items) if type(result) in (tuple, list) else result
+        if type(result) is dict:
+            parts = {key: self._add("call_function", operator.getitem, (node, key), {}, "getitem") for key in result}
+            return {key: self._bind(result[key], part) for key, part in parts.items()}
         tensor = exact(result)
         if isinstance(tensor, Tensor):
             self._known[id(tensor)] = tensor, node, tensor._version
@@ -207,15 +229,9 @@ class Recorder(TorchFunctionMode):
 
 def function_name(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
+    if name == "__get__" and isinstance(function.__self__, property):  # type: ignore[attr-defined]
+        return str(function.__self__.fget.__name__)  # type: ignore[attr-defined]
     return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-
-
-def model_line() -> str:
-    """The innermost running line that is neither torch's nor ours."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return "unknown line" if frame is None else f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
 
 
 def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -225,16 +241,7 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return function(*args, **kwargs)
 
 
-def _out_of_place(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _out_of_place(function: Callable[..., Any], name: str) -> Callable[..., Any] | None:
     stem = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
     owners = [Tensor] if getattr(Tensor, name, None) is function else [F, torch]
-    twin = next((getattr(owner, stem) for owner in owners if hasattr(owner, stem)), None)
-    if twin is not None and stem != name:
-        return twin  # type: ignore[no-any-return]
-
-    def on_a_copy(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        copy: Tensor = plain(x).clone()
-        function(copy, *args, **kwargs)
-        return copy
-
-    return on_a_copy
+    return next((getattr(owner, stem) for owner in owners if hasattr(owner, stem) and stem != name), None)

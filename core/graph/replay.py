@@ -1,25 +1,23 @@
 """Replays a trace against its model, on other values and at other batch sizes."""
 
-import itertools
-import math
-import operator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from core.errors import TraceError
+from core.graph.differences import first_difference, line_near, restore_size
 from core.graph.execution import Values, execute, input_nodes, prune
 from core.graph.inputs import Inputs
 from core.graph.isolation import eval_copy, quiet
 from core.graph.tracer import Trace, record
 from core.graph.wrappers import guard
-from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact
 
 # The batch sizes at which a branch on sizes must go as it went.
 _GUARDED_SIZES = (*range(1, 1025), *[2**power + odd for power in range(11, 25) for odd in (0, 1)])
-_LARGE_BATCH = 10_007
+LARGE_SIZE = 10_007
 _PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
 
 
@@ -32,15 +30,22 @@ def checked_trace(model: nn.Module, example: Inputs, handled: tuple[type, ...] =
         except (RuntimeError, IndexError, ValueError):  # the model is particular about its inputs
             continue
         if not trace.replays(inputs, expected):
-            raise TraceError(
-                "a second run differs from the recorded one. The model draws random numbers in eval mode, keeps state "
-                "between calls, or computes outside torch, as in a scripted function or a native extension.",
-                "Make `forward` in eval mode a pure function of its inputs, in ordinary torch calls.",
-                type(model).__name__,
-            )
+            raise unrepeatable(type(model).__name__, trace.graph, record(model, inputs, handled).graph)
     obstacle = _batch_obstacle(trace, handled)
     prune(trace.graph)
     return trace, obstacle
+
+
+def unrepeatable(name: str, graph: fx.Graph, again: fx.Graph) -> TraceError:
+    """The error for a graph that does not replay. `again` is a second recording."""
+    node = first_difference(graph, again)
+    return TraceError(
+        f"a second run differs from the recorded one{'' if node is None else f' ({line_near(node)})'}. The model draws "
+        "random numbers in eval mode, keeps state between calls, or computes outside torch, as in a scripted function "
+        "or a native extension.",
+        "Make `forward` a pure function of its inputs, in ordinary torch calls.",
+        name,
+    )
 
 
 def scrambled(inputs: Inputs) -> Inputs:
@@ -75,7 +80,9 @@ def _batch_obstacle(trace: Trace, handled: tuple[type, ...]) -> str | None:
             if size > 1:
                 return f"the model fails on a batch of {size}"
     if not all(trace.replays(*pair) for pair in expected.values()):
-        _restore_batch_size(trace, record(trace.model, expected[2 + (example.batch_size == 2)][0], handled))
+        size = 2 + (example.batch_size == 2)
+        other, source = record(trace.model, expected[size][0], handled), input_nodes(trace.graph)
+        restore_size(trace.graph, other.graph, source[example.batched.index(True)], 0, (example.batch_size, size))
         if not all(trace.replays(*pair) for pair in expected.values()):
             return _PLAIN_PYTHON
     runs = {size: execute(trace.graph, inputs.tensors) for size, (inputs, _) in expected.items()}
@@ -90,34 +97,36 @@ def _batch_obstacle(trace: Trace, handled: tuple[type, ...]) -> str | None:
 
 def _differs_on_a_large_batch(trace: Trace, handled: tuple[type, ...]) -> bool:
     """`len(x) > 64` and `range(0, n, 64)` leave no guard. Records a small and a large batch of shapes without data."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    model, example, mode = eval_copy(trace.model), trace.example, FakeTensorMode(allow_non_fake_inputs=True)
-    for module in model.modules():  # the user's hooks must not be handed such tensors
-        module._forward_hooks.clear()
-        module._forward_pre_hooks.clear()
-
-    def nodes_at(size: int) -> list[fx.Node]:
-        pairs = zip(example.tensors, example.batched, strict=True)
-        with mode:
-            shapes = [torch.empty((size, *x.shape[1:]) if flag else x.shape, dtype=x.dtype) for x, flag in pairs]
-        return list(record(model, example.replace(shapes), handled).graph.nodes)
-
+    model, example = without_hooks(trace.model), trace.example
+    dims = [(index, 0) for index, flag in enumerate(example.batched) if flag]
     try:
         with quiet("torch._subclasses"):
-            small, large = nodes_at(2), nodes_at(_LARGE_BATCH)
+            small, large = (record(model, x, handled).graph for x in outlines(example, dims, (2, LARGE_SIZE)))
     except Exception:  # the model needs real data, or refuses so large a batch: that says nothing against the trace
         return False
-    if [node.name for node in small] != [node.name for node in large]:
-        return True
-    numbers = [
-        [x for node in nodes for x in leaves((node.args, node.kwargs)) if _is_number(x)] for nodes in (small, large)
-    ]
-    return any(a != b and a * _LARGE_BATCH != b * 2 for a, b in itertools.zip_longest(*numbers, fillvalue=math.inf))
+    return first_difference(small, large, (2, LARGE_SIZE)) is not None
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not math.isnan(value)
+def without_hooks(model: nn.Module) -> nn.Module:
+    """A copy for `outlines`, which the user's hooks must not be handed."""
+    model = eval_copy(model)
+    for module in model.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module._forward_hooks.clear()
+            module._forward_pre_hooks.clear()
+    return model
+
+
+def outlines(example: Inputs, dims: Collection[tuple[int, int]], sizes: Iterable[int]) -> Iterator[Inputs]:
+    """Inputs without data. `dims` holds the index of a tensor and its dimension, and those get each of the sizes."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    for size in sizes:
+        shapes = [[size if (i, d) in dims else n for d, n in enumerate(x.shape)] for i, x in enumerate(example.tensors)]
+        with mode:
+            tensors = [torch.empty(shape, dtype=x.dtype) for shape, x in zip(shapes, example.tensors, strict=True)]
+        yield example.replace(tensors)
 
 
 def _always_holds(check: fx.Node, at_two: Values, at_three: Values) -> bool:
@@ -140,26 +149,3 @@ def _always_holds(check: fx.Node, at_two: Values, at_three: Values) -> bool:
         return all(at(check, size) for size in ((2,) if is_static(check) else _GUARDED_SIZES))
     except ArithmeticError:
         return False
-
-
-def _restore_batch_size(trace: Trace, other: Trace) -> None:
-    """`len(x)` gives a plain int. Where two traces differ by a multiple of the batch size, read it from the input."""
-    graph, size, other_size = trace.graph, trace.example.batch_size, other.example.batch_size
-    if [node.name for node in graph.nodes] != [node.name for node in other.graph.nodes]:
-        return
-    source = input_nodes(graph)[trace.example.batched.index(True)]
-    for node, twin in zip(list(graph.nodes), other.graph.nodes, strict=True):
-        theirs = leaves((twin.args, twin.kwargs))
-        if len(theirs) != len(leaves((node.args, node.kwargs))):
-            return
-
-        def restore(value: Any, theirs: list[Any] = theirs) -> Any:
-            counterpart = theirs.pop(0)
-            if type(value) is not int or value == 0 or value % size or counterpart != value // size * other_size:
-                return value
-            batch = graph.call_function(Tensor.size, (source, 0))
-            batch.meta["is_size"] = True
-            return batch if value == size else graph.call_function(operator.mul, (batch, value // size))
-
-        with graph.inserting_before(node):
-            node.args, node.kwargs = map_leaves(restore, (node.args, node.kwargs))

@@ -1,0 +1,100 @@
+"""Tries a recording at other input sizes, and mends or guards it wherever a size was baked in."""
+
+import contextlib
+import functools
+from collections import defaultdict
+
+import torch
+
+from core.errors import TraceError
+from core.graph.assembly import Program
+from core.graph.bench import Bench, Outcome
+from core.graph.differences import first_difference, line_near, restore_size
+from core.graph.execution import input_nodes
+from core.graph.inputs import Inputs
+from core.graph.isolation import quiet
+from core.graph.replay import LARGE_SIZE, outlines, scrambled, without_hooks
+from core.graph.wrappers import guard
+
+Dims = tuple[tuple[int, int], ...]  # dimensions that change together, each as the index of an input and its axis
+
+_GROWTH = 32  # how many times longer a sequence or a side is tried, without data
+
+
+def generalize(program: Program, bench: Bench) -> None:
+    """Afterwards, the program equals the model or raises at each size that was tried."""
+    example = program.example
+    batch = tuple((index, 0) for index, flag in enumerate(example.batched) if flag)
+    outliner = functools.cache(lambda: Bench(without_hooks(bench.model), bench.name, bench.modes))
+    for dims in [batch] * bool(batch) + _other_dims(example, batch) * program.reads_sizes:
+        size = example.tensors[dims[0][0]].size(dims[0][1])
+        if dims == batch:
+            _waive_guards_at_one(program, bench)
+        sizes = sorted({1, 2, 3} - {size}) if dims == batch else [size + 1, 2 * size]
+        line = _baked_line(program, bench, dims, sizes if program.reads_sizes else sizes[-1:])
+        if line is None and program.reads_sizes:
+            line = _baked_line_far_off(program, outliner(), dims, LARGE_SIZE if dims == batch else size * _GROWTH)
+        if line is not None:
+            program.fixed_sizes.update(dict.fromkeys(dims, line))
+
+
+def _other_dims(example: Inputs, batch: Dims) -> list[Dims]:
+    """Equal sizes change together: at one axis of several inputs, as ids and a mask do, and then at all axes."""
+    by_axis, by_size = defaultdict(list), defaultdict(list)
+    for index, tensor in enumerate(example.tensors):
+        for dim, size in enumerate(tensor.shape):
+            if size and (index, dim) not in batch:
+                by_axis[dim, size].append((index, dim))
+                by_size[size].append((index, dim))
+    return list(dict.fromkeys(map(tuple, (*by_axis.values(), *by_size.values()))))
+
+
+def resized(example: Inputs, dims: Dims, size: int) -> Inputs:
+    tensors = list(example.tensors)
+    for index, dim in dims:
+        tensors[index] = tensors[index].index_select(dim, torch.arange(size) % tensors[index].size(dim))
+    return scrambled(example.replace(tensors))
+
+
+def _baked_line(program: Program, bench: Bench, dims: Dims, sizes: list[int]) -> str | None:
+    (index, dim), example = dims[0], program.example
+    for size in reversed(sizes):
+        inputs = resized(example, dims, size)
+        if bench.compare(program, inputs) is Outcome.DIFFERS:
+            try:
+                other = bench.record(inputs).graph
+            except TraceError as error:
+                return f"at size {size}, {error.cause.rstrip('.')}"
+            node = first_difference(program.graph, other)
+            source = input_nodes(program.graph)[index]
+            restore_size(program.graph, other, source, dim, (example.tensors[index].size(dim), size))
+            if bench.compare(program, inputs) is Outcome.DIFFERS:
+                return line_near(first_difference(program.graph, other) or node or program.graph.output_node())
+    return None
+
+
+def _baked_line_far_off(program: Program, outliner: Bench, dims: Dims, large: int) -> str | None:
+    """`len(x) > 64` and `range(0, n, 64)` leave no guard, and show only at a size that would be slow to run."""
+    (index, dim), example = dims[0], program.example
+    sizes = example.tensors[index].size(dim), large
+    is_restored = any("restored" in node.meta for node in program.graph.nodes)
+    # The model may need real data, or refuse the size. That says nothing against the recording.
+    with contextlib.suppress(Exception), quiet("torch._subclasses"):
+        far, near = (outliner.record(inputs).graph for inputs in outlines(example, dims, reversed(sizes)))
+        if node := first_difference(near, far, sizes if is_restored else None):
+            return line_near(node)
+    return None
+
+
+def _waive_guards_at_one(program: Program, bench: Bench) -> None:
+    """Code often skips an `expand` for a single sample. A guard whose two ways give the same there need not raise."""
+    single = program.example.take(1)
+    cases, guards = (single, scrambled(single)), program.graph.find_nodes(op="call_function", target=guard)
+    while guards and (outcome := bench.compare(program, *cases)) is not Outcome.EQUAL:
+        failed = [node for node in guards if f"({node.meta['line']})" in bench.last_guard and "waived" not in node.meta]
+        if outcome is not Outcome.GUARDED or not failed:
+            for node in guards:
+                node.meta.pop("waived", None)
+            return
+        for node in failed:
+            node.meta["waived"] = True
