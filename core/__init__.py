@@ -16,7 +16,7 @@ from core.errors import (
 )
 from core.ptq import calibrate
 from core.tensor import Grid, QuantTensor
-from core.workflow import check, export, targets, verify
+from core.workflow import check, export, quantize, quantize_layers, targets, verify
 
 __all__ = [
     "Artifact",
@@ -42,6 +42,8 @@ __all__ = [
     "nn",
     "ptq",
     "quant",
+    "quantize",
+    "quantize_layers",
     "targets",
     "verify",
 ]

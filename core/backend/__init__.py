@@ -6,5 +6,6 @@ from core.backend.lowered import LoweredModel
 from core.backend.manager import BaseManager
 from core.backend.placeholders import placeholder
 from core.backend.site import Site
+from core.quant import Recipe
 
-__all__ = ["BaseHandler", "BaseManager", "LoweredModel", "Site", "hookimpl", "placeholder"]
+__all__ = ["BaseHandler", "BaseManager", "LoweredModel", "Recipe", "Site", "hookimpl", "placeholder"]

@@ -16,7 +16,7 @@ from core.backend.verification import Verification, verify_file
 from core.errors import ConfigError, CoreError, VerificationError
 from core.graph.inputs import Inputs, Tree
 from core.graph.isolation import eval_copy, isolated
-from core.ptq.calibration import each_batch
+from core.ptq.batches import each_batch
 
 if TYPE_CHECKING:
     from core.backend.manager import BaseManager

@@ -25,6 +25,7 @@ from core.errors import ConfigError, CoreError, PluginError, warn
 from core.graph.examples import Example
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
+from core.quant import Recipe
 
 
 class BaseManager(ABC):
@@ -37,6 +38,7 @@ class BaseManager(ABC):
         executor: What `run` uses, for the verification report.
         handlers: Its handler classes. Plugins can add more.
         model_transforms: Functions from what `write` gave to its replacement, in order. Plugins' ones run after them.
+        recipe: How `core.quantize` prepares a float model for it. With None, that verb refuses the target.
         dynamic_batch: Whether its files take any batch size. It is also an option of each export.
         single_sample: Whether its files take one sample, whatever the example. The core loops over larger batches.
     """
@@ -45,6 +47,7 @@ class BaseManager(ABC):
     executor: str = "the target's own executor"
     handlers: ClassVar[Sequence[type[BaseHandler]]] = ()
     model_transforms: ClassVar[Sequence[Any]] = ()
+    recipe: ClassVar[Recipe | None] = None
     dynamic_batch: bool = False
     single_sample: ClassVar[bool] = False
 

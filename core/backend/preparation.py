@@ -15,7 +15,8 @@ from core.graph.inputs import Inputs, example_call
 from core.graph.isolation import eval_copy
 from core.graph.replay import checked_trace
 from core.graph.tracer import Trace, record
-from core.ptq.calibration import calibrating, quantizers_of
+from core.ptq.calibration import calibrating
+from core.ptq.transaction import quantizers_of
 from core.quant.quantizer import Quantizer, not_calibrated
 
 

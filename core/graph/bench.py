@@ -77,7 +77,8 @@ class Bench:
     def _run(self, module: nn.Module, inputs: Inputs, training: bool) -> list[Any]:
         """The outputs and, after them, the buffers."""
         with self._fresh(module, training):
-            result = inputs.cloned().call(module)
+            # A GraphModule's own `__call__` prints the errors that are expected here.
+            result = inputs.cloned().call(module if module is self.model else module.forward)
             return [x.clone() if isinstance(x, Tensor) else x for x in map(plain, contents((result, *self.model.buffers())))]
 
     def _record(self, inputs: Inputs, training: bool) -> TrainingRecorder:

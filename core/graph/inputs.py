@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -128,7 +128,7 @@ class Inputs:
         pairs = zip(self.tensors, batched or self.batched, strict=True)
         return self.replace([x[torch.arange(start, start + size) % len(x)] if flag else x for x, flag in pairs])
 
-    def call(self, model: nn.Module) -> Any:
+    def call(self, model: Callable[..., Any]) -> Any:
         args, kwargs = self.as_call(self.tensors)
         return model(*args, **kwargs)
 
@@ -156,5 +156,4 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise ConfigError(f"the model is a {type(model).__name__}.", "Pass a `torch.nn.Module` as the first argument.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    return unwrap(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]

@@ -75,11 +75,11 @@ def copy_of(model: nn.Module) -> nn.Module:
 
 def _rebind_scripts(model: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
     """A copied ScriptModule holds clones, which are neither tied to the rest nor trainable."""
-    for path, module in model.named_modules():
+    for module, copied in zip(model.modules(), twin.modules(), strict=False):
         if isinstance(module, torch.jit.ScriptModule):
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
-                    setattr(twin.get_submodule(path), name, copy.deepcopy(tensor, memo))
+                    setattr(copied, name, copy.deepcopy(tensor, memo))
 
 
 @contextlib.contextmanager

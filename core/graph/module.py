@@ -22,7 +22,9 @@ _OWN = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars
 class _Indexed(nn.Module):
     def __getitem__(self, key: int | str) -> Any:
         """A child, as the Sequential, ModuleList or ModuleDict that stood here would give it."""
-        return list(self._modules.values())[key] if isinstance(key, int) else self._modules[key]
+        if not isinstance(key, int):
+            return self._modules[key]
+        return ([child for name, child in self._modules.items() if name.isdigit()] or [*self._modules.values()])[key]
 
 
 class Scope(_Indexed):

@@ -26,6 +26,7 @@ from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact
 
 _SIZES = {"shape", "size", "numel", "nelement"}
+_NO_SIZES = {"dim", "ndim", "ndimension", "element_size", "itemsize", "_version"}
 VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item", "tolist", "numpy"}
 VALUE_READS |= {"equal", "allclose", "is_nonzero"}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
@@ -38,11 +39,17 @@ def mark(x: Tensor, name: str) -> None:
 
 
 class Recorder(TorchFunctionMode):
+    """Listens to one run.
+
+    Attributes:
+        reads_sizes: Whether any size reached Python. If not, the graph holds for every size.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.scope: list[str] = []  # the paths of the modules that are running
-        self.in_hook = False
+        self.in_hook = self.reads_sizes = False
         self.marks: dict[str, fx.Node] = {}
         self._root = type(model).__name__
         self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
@@ -120,6 +127,8 @@ class Recorder(TorchFunctionMode):
 
     def _other_result(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """`function` has given something that holds no tensor, such as a type."""
+        if function_name(function) not in _NO_SIZES and any(type(leaf) is int for leaf in leaves(result)):
+            self.reads_sizes |= any(isinstance(x, fx.Node) and x.op != "get_attr" for x in leaves(args))
         return result
 
     def call_layer(self, path: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -193,6 +202,7 @@ class Recorder(TorchFunctionMode):
     def _bind(self, result: Any, node: fx.Node) -> Any:
         """Makes `node` the source of `result`, and returns what the model should go on with."""
         if isinstance(result, tuple | list):
+            self.reads_sizes |= node.op == "call_function"  # `split` and `unbind` count by a size
             items = []
             for index, item in enumerate(result):
                 part = self._add("call_function", operator.getitem, (node, index), {}, "getitem")
@@ -215,6 +225,7 @@ class Recorder(TorchFunctionMode):
             node.meta["is_size"] = True
             return wrappers.wrap(value, node, model_line)
 
+        self.reads_sizes = True
         if isinstance(result, torch.Size):
             return torch.Size([measured(size, Tensor.size, (args[0], dim), {}) for dim, size in enumerate(result)])
         return measured(result, function, args, kwargs)

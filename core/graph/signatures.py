@@ -41,15 +41,12 @@ def named_arguments(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """The arguments that a call was given, by name. None if it is an overload that torch does not list."""
+    code = getattr(function, "__code__", None)
+    states_its_own = code is not None and code.co_argcount > 0  # some take `*args` and hand them on
     try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        if function not in get_testing_overrides():
-            return None
-        signature = inspect.signature(get_testing_overrides()[function])
-    try:
+        signature = inspect.signature(function if states_its_own else get_testing_overrides()[function])
         bound = signature.bind(*args, **kwargs).arguments
-    except TypeError:
+    except (KeyError, TypeError):
         return None
     named: dict[str, Any] = {}
     for name, value in bound.items():

@@ -28,11 +28,13 @@ def generalize(program: Program, bench: Bench) -> None:
     outliner = functools.cache(lambda: Bench(without_hooks(bench.model), bench.name, bench.modes))
     for dims in [batch] * bool(batch) + _other_dims(example, batch) * program.reads_sizes:
         size = example.tensors[dims[0][0]].size(dims[0][1])
-        if dims == batch:
+        sizes = [n for n in (3, 2) if n != size] if dims == batch else [2 * size, size + 1]
+        tried = [_try_size(program, bench, dims, n) for n in sizes[: 1 + program.reads_sizes]]
+        line = next((each for each in tried if isinstance(each, str)), None)
+        if line is None and program.reads_sizes and dims == batch and size > 1:
             _waive_guards_at_one(program, bench)
-        sizes = sorted({1, 2, 3} - {size}) if dims == batch else [size + 1, 2 * size]
-        line = _baked_line(program, bench, dims, sizes if program.reads_sizes else sizes[-1:])
-        if line is None and program.reads_sizes:
+            line = found if isinstance(found := _try_size(program, bench, dims, 1), str) else None
+        if line is None and program.reads_sizes and set(tried) != {Outcome.GUARDED}:
             line = _baked_line_far_off(program, outliner(), dims, LARGE_SIZE if dims == batch else size * _GROWTH)
         if line is not None:
             program.fixed_sizes.update(dict.fromkeys(dims, line))
@@ -56,21 +58,21 @@ def resized(example: Inputs, dims: Dims, size: int) -> Inputs:
     return scrambled(example.replace(tensors))
 
 
-def _baked_line(program: Program, bench: Bench, dims: Dims, sizes: list[int]) -> str | None:
+def _try_size(program: Program, bench: Bench, dims: Dims, size: int) -> Outcome | str:
+    """The outcome at this size or, if the program differs there and cannot be mended, the line that is to blame."""
     (index, dim), example = dims[0], program.example
-    for size in reversed(sizes):
-        inputs = resized(example, dims, size)
-        if bench.compare(program, inputs) is Outcome.DIFFERS:
-            try:
-                other = bench.record(inputs).graph
-            except TraceError as error:
-                return f"at size {size}, {error.cause.rstrip('.')}"
-            node = first_difference(program.graph, other)
-            source = input_nodes(program.graph)[index]
-            restore_size(program.graph, other, source, dim, (example.tensors[index].size(dim), size))
-            if bench.compare(program, inputs) is Outcome.DIFFERS:
-                return line_near(first_difference(program.graph, other) or node or program.graph.output_node())
-    return None
+    inputs = resized(example, dims, size)
+    if (outcome := bench.compare(program, inputs)) is not Outcome.DIFFERS:
+        return outcome
+    try:
+        other = bench.record(inputs).graph
+    except TraceError as error:
+        return f"at size {size}, {error.cause.rstrip('.')}"
+    node, source = first_difference(program.graph, other), input_nodes(program.graph)[index]
+    restore_size(program.graph, other, source, dim, (example.tensors[index].size(dim), size))
+    if (outcome := bench.compare(program, inputs)) is not Outcome.DIFFERS:
+        return outcome
+    return line_near(first_difference(program.graph, other) or node or program.graph.output_node())
 
 
 def _baked_line_far_off(program: Program, outliner: Bench, dims: Dims, large: int) -> str | None:

@@ -4,6 +4,7 @@ Beyond what `Recorder` keeps, that takes changes to buffers, random draws, `no_g
 the devices that tensors are made on. A node that must stay even if nothing reads it has `meta["effect"]`.
 """
 
+import inspect
 import operator
 import random
 from collections.abc import Callable
@@ -23,19 +24,13 @@ from core.tensor import QuantTensor
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact
 
-_RANKS = {"dim", "ndim", "ndimension", "element_size", "itemsize", "_version"}
 
 
 class TrainingRecorder(Recorder):
-    """Run it with gradients on.
-
-    Attributes:
-        reads_sizes: Whether any size reached Python. If not, the graph holds for every size.
-    """
+    """Run it with gradients on."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.reads_sizes = False
         self._model = model
         self._state = dict((*model.named_parameters(), *model.named_buffers()))
         self._storages = {_storage(x) for x in self._state.values()} - {0}
@@ -133,10 +128,6 @@ class TrainingRecorder(Recorder):
     def _keeps_changes_to(self, tensor: Tensor) -> bool:
         return _storage(tensor) in self._storages
 
-    def _sizes(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.reads_sizes = True
-        return super()._sizes(result, function, args, kwargs)
-
     def _other_result(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name = function_name(function)
         if isinstance(result, torch.device) and name == "device":
@@ -146,9 +137,7 @@ class TrainingRecorder(Recorder):
                 function = Tensor.tolist if isinstance(result, np.ndarray) else function
                 read = self._add("call_function", function, args, kwargs, name.strip("_"))
                 self._guard(read, result.tolist() if isinstance(result, np.ndarray) else result)
-        elif name not in _RANKS and any(type(leaf) is int for leaf in leaves(result)):
-            self.reads_sizes |= any(isinstance(x, fx.Node) and x.op != "get_attr" for x in leaves(args))
-        return result
+        return super()._other_result(result, function, args, kwargs)
 
     def _guard(self, node: fx.Node, value: Any) -> None:
         self._add("call_function", wrappers.guard, (operator.eq, node, value, True), {}, "guard")
@@ -172,9 +161,9 @@ class TrainingRecorder(Recorder):
         """One node stands for an autograd function's whole call, so that its `backward` is kept."""
         if self._function is None or self._function[0] is not frame:
             function, args = self._functions.call(frame)
-            if any(callable(x) for x in leaves(args)):
+            if any(map(_may_hold_layers, leaves(args))):
                 remedy = "Pass it tensors and plain values. Use `checkpoint(..., use_reentrant=False)`."
-                raise self.error(f"`{function.__name__}` is given a function or a module", remedy)
+                raise self.error(f"`{function.__name__}` is given a module or a closure", remedy)
             node_args = (function, *map_leaves(self._node, args))
             self._function = frame, self._add("call_function", runtime.apply_function, node_args, {}, function.__name__)
         for tensor in leaves(result):
@@ -215,3 +204,8 @@ def _storage(tensor: Tensor) -> int:
 def _foreign_random_state() -> Any:
     _, keys, *rest = np.random.get_state()
     return random.getstate(), bytes(keys), rest  # type: ignore[arg-type]
+
+
+def _may_hold_layers(value: Any) -> bool:
+    is_plain = inspect.isbuiltin(value) or (inspect.isfunction(value) and not value.__closure__)
+    return callable(value) and not is_plain

@@ -19,7 +19,7 @@ from core.tensor.quant_tensor import cast, exact
 Value = Tensor | QuantTensor
 Quant = Spec | Quantizer | None
 
-_SLOTS = ("input_quant", "weight_quant", "bias_quant", "act_quant", "output_quant")
+SLOTS = ("input_quant", "weight_quant", "bias_quant", "act_quant", "output_quant")
 
 
 class QuantLayer(nn.Module, ABC):
@@ -112,10 +112,10 @@ class QuantLayer(nn.Module, ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ours = type(self).__module__.startswith("core.")  # a subclass may have slots and specs of its own
-        if is_ours and (name in _SLOTS or isinstance(value, Spec)) and not hasattr(self, name):
-            slots = [slot for slot in _SLOTS if hasattr(self, slot)]
+        if is_ours and (name in SLOTS or isinstance(value, Spec)) and not hasattr(self, name):
+            slots = [slot for slot in SLOTS if hasattr(self, slot)]
             raise ConfigError(f"it has no `{name}`.", suggestion(name, slots), type(self).__name__)
-        if name in _SLOTS:
+        if name in SLOTS:
             self._set_quantizer(name, value)
         else:
             super().__setattr__(name, value)

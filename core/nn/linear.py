@@ -39,3 +39,20 @@ class QuantLinear(WeightedLayer, nn.Linear):  # type: ignore[misc]
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
+
+
+class QuantTransposedLinear(QuantLinear):
+    """Stands in for a layer that holds its weight as (inputs, outputs), as GPT-2's `Conv1D` does.
+
+    Its `weight` is a linear layer's. Its `state_dict` keeps the other layout, so that checkpoints fit both models.
+    """
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"] = destination[prefix + "weight"].T
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        weight = state_dict.get(prefix + "weight")
+        if isinstance(weight, Tensor) and weight.dim() == 2:
+            state_dict = {**state_dict, prefix + "weight": weight.T}
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

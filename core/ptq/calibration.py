@@ -1,21 +1,25 @@
 """Sets scales from data."""
 
 import contextlib
-import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from core.errors import CalibrationError, ConfigError, CoreError, warn
+from core._options import require
+from core.errors import warn
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, unwrap
+from core.ptq.batches import calls, count_of, progress_bar, running
+from core.ptq.transaction import quantizers_of, transaction
 from core.quant import Quantizer
+from core.quant.quantizers import TrackingQuantizer
+from core.quant.scale_rules import ScaleRule, as_rule
 
 
-def calibrate(model: nn.Module, batches: Iterable[Any], *, progress: bool = True) -> None:
+def calibrate(
+    model: nn.Module, batches: Iterable[Any], *, scale: ScaleRule | None = None, progress: bool = True
+) -> None:
     """Sets, in place, every scale that comes from data. Earlier scales, learned ones included, are replaced.
 
     The model runs in eval mode, so batch norm's statistics stay as they are. An error or Ctrl-C changes nothing.
@@ -23,90 +27,42 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, progress: bool = True
     Args:
         model: A model with quantized layers.
         batches: Tensors, `(input, label)` pairs or dicts of keywords. A lone tensor is one batch.
+        scale: A rule such as `Percentile(99.9)`, for all activations. None leaves each to its spec's.
         progress: Whether to show a progress bar.
     """
-    from tqdm.auto import tqdm
+    model, rule = unwrap(model), checked_rule(scale, "calibrate")
+    with transaction(model):
+        set_scales(model, calls(model, batches), rule, progress, count_of(batches))
 
-    model = unwrap(model)
-    name = type(model).__name__
-    quantizers = quantizers_of(model)
-    if not quantizers:
-        raise ConfigError("it has no quantizer to calibrate.", "Build it from the layers of `core.nn`.", name)
-    device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
+
+def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
+    rule: ScaleRule | None = as_rule(scale)
+    require(rule is None or isinstance(rule, ScaleRule), verb, "scale", scale, "a rule, such as `Percentile(99.9)`")
+    return rule
+
+
+def set_scales(
+    model: nn.Module, stream: Iterable[Inputs], rule: ScaleRule | None, progress: bool, count: int | None
+) -> None:
     first: Inputs | None = None
-    bar = tqdm(each_batch(batches), desc="Calibrating", unit="batch", disable=not progress)
-    with bar, _restored_on_error(quantizers), _eval_mode(model), torch.no_grad(), calibrating(quantizers):
-        for index, batch in enumerate(bar):
-            inputs = Inputs.of_batch(model, batch)
-            if inputs.batch_size > 0:
-                inputs = inputs.to(device or inputs.tensors[0].device)
-                _observe(model, inputs, index)
-                first = first or inputs.cloned()
-        if first is None:
-            remedy = "Pass at least one batch with samples in it. An iterator that was used up yields none."
-            raise CalibrationError("there is no data to calibrate on.", remedy, name)
+    with progress_bar(stream, "Calibrating", "batch", progress, count) as bar, calibrating(quantizers_of(model), rule):
+        for index, inputs in enumerate(bar):
+            with running(model, inputs, index):
+                inputs.cloned().call(model)
+            first = first or inputs.cloned()
+    assert first is not None
     remember_inputs(model, first)
-    with _eval_mode(model), torch.no_grad():
-        first.call(model)  # layers remember their last input's grid, which was one batch's own until now
+    first.call(model)  # layers remember their last input's grid, which was one batch's own until now
     unreached = [path for path, each in model.named_modules() if isinstance(each, Quantizer) and not each.calibrated]
     if unreached:
         remedy = "If they serve optional arguments of `forward`, pass the batches as dicts."
-        warn(f"no data reached {', '.join(unreached)}, so they are still not calibrated.", remedy, name)
-
-
-def _observe(model: nn.Module, inputs: Inputs, index: int) -> None:
-    name = type(model).__name__
-    try:
-        inputs.cloned().call(model)
-    except (CoreError, torch.OutOfMemoryError):
-        raise
-    except (RuntimeError, ValueError, IndexError) as error:
-        shapes = ", ".join(str(tuple(x.shape)) for x in inputs.tensors)
-        remedy = "Pass a list or a loader of batches that the model runs on. One pair goes in a list: `[(x, y)]`."
-        raise CalibrationError(f"it fails on batch {index}, of {shapes}: {error}", remedy, name) from error
-    # A fixed scale or a tanh at the input would have hidden these from the quantizers.
-    if not all(bool(x.isfinite().all()) for x in inputs.tensors):
-        remedy = "Remove them from the data. The earlier scales are kept."
-        raise CalibrationError(f"batch {index} holds NaN or infinity.", remedy, name)
-
-
-def each_batch(batches: Any) -> Iterable[Any]:
-    if isinstance(batches, Tensor | np.ndarray | Mapping):
-        return [batches]
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise ConfigError(f"`batches` cannot be {batches!r}.", "Pass a data loader or a list of batches.")
-    return batches  # type: ignore[no-any-return]
-
-
-def quantizers_of(model: nn.Module) -> list[Quantizer]:
-    return [module for module in model.modules() if isinstance(module, Quantizer)]
+        warn(f"no data reached {', '.join(unreached)}, so they are still not calibrated.", remedy, type(model).__name__)
 
 
 @contextlib.contextmanager
-def calibrating(quantizers: Sequence[Quantizer]) -> Iterator[None]:
+def calibrating(quantizers: Sequence[Quantizer], rule: ScaleRule | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for quantizer in quantizers:
-            stack.enter_context(quantizer.calibrating())
+        for each in quantizers:
+            takes_rule = isinstance(each, TrackingQuantizer) and each.is_activation
+            stack.enter_context(each.calibrating(rule) if takes_rule else each.calibrating())  # type: ignore[call-arg]
         yield
-
-
-@contextlib.contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-@contextlib.contextmanager
-def _restored_on_error(quantizers: Sequence[Quantizer]) -> Iterator[None]:
-    states = [copy.deepcopy(quantizer.state_dict()) for quantizer in quantizers]
-    try:
-        yield
-    except BaseException:
-        for quantizer, state in zip(quantizers, states, strict=True):
-            quantizer.load_state_dict(state)
-        raise

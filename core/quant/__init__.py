@@ -1,6 +1,7 @@
 """What to quantize to: the specs that layers take, the rules that set their scales, and the Quantizer contract."""
 
 from core.quant.quantizer import Quantizer
+from core.quant.recipe import Recipe
 from core.quant.scale_rules import MSE, AbsMax, AbsMean, Fixed, Learned, MeanSigma, MinMax, Percentile
 from core.quant.specs import Binary, Int, IntBias, Ternary, Trunc
 
@@ -17,6 +18,7 @@ __all__ = [
     "MinMax",
     "Percentile",
     "Quantizer",
+    "Recipe",
     "Ternary",
     "Trunc",
 ]

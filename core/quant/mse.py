@@ -7,15 +7,18 @@ from core.quant.format import Format
 from core.tensor.grid import snap
 
 _BINS = 2048
+_BINS_PER_CODE = 16  # enough where each of many channels has a scale
+_MANY_ROWS = 16
 _OCTAVES = 7  # how far below the full range the search goes
 _PER_OCTAVE = 8
-_BLOCK = 1 << 22  # the most values worked on at once
+_BLOCK = 1 << 18  # the most values worked on at once: they stay in the cache
 
 
 def least_error_fit(rows: Tensor, form: Format, counts: Tensor | None) -> tuple[Tensor, Tensor]:
     low, high = rows.amin(1), rows.amax(1)
     full, zero_point = form.fit(low, high)
-    points, weights = _histogram(rows, low, high, counts)
+    bins = _BINS if len(rows) < _MANY_ROWS else min(max(_BINS_PER_CODE << form.bits, _BINS // 8), _BINS)
+    points, weights = _histogram(rows, low, high, counts, bins)
     per_octave = 1 if form.power_of_two else _PER_OCTAVE
     widest = torch.exp2(torch.log2(full).ceil()) if form.power_of_two else full
     shrink = torch.exp2(-torch.arange(_OCTAVES * per_octave + 1, device=rows.device, dtype=rows.dtype) / per_octave)
@@ -34,15 +37,15 @@ def least_error_fit(rows: Tensor, form: Format, counts: Tensor | None) -> tuple[
     return (best * 0.5**0.5 if form.power_of_two else best), zero_point
 
 
-def _histogram(rows: Tensor, low: Tensor, high: Tensor, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+def _histogram(rows: Tensor, low: Tensor, high: Tensor, counts: Tensor | None, bins: int) -> tuple[Tensor, Tensor]:
     """Each bin's mean and count. The mean, unlike the centre, keeps the zeros after a ReLU at zero."""
-    if counts is None and rows.shape[1] <= _BINS:
-        return rows, torch.ones_like(rows)
-    position = (rows - low[:, None]).mul_((_BINS / (high - low))[:, None])
-    index = position.nan_to_num_(0.0).clamp_(0, _BINS - 1).long()
+    if rows.shape[1] <= bins:
+        return rows, torch.ones_like(rows) if counts is None else counts
+    position = (rows - low[:, None]).mul_((bins / (high - low))[:, None])
+    index = position.nan_to_num_(0.0).clamp_(0, bins - 1).long()
     # float64, because a float32 count stops growing at 2^24. Apple's GPUs lack the type.
     values = rows if rows.is_mps else rows.double()
-    empty = values.new_zeros(len(rows), _BINS)
+    empty = values.new_zeros(len(rows), bins)
     weights = values.new_ones(()).expand_as(values) if counts is None else counts.to(values.dtype)
     totals = empty.scatter_add(1, index, weights)
     means = empty.scatter_add(1, index, values if counts is None else values * weights) / totals.clamp(min=1e-6)

@@ -24,6 +24,7 @@ _ZERO_WEIGHT_RANGE = 2.0**-10
 # The product of two scales must stay a normal float32.
 _MIN_SCALE = 2.0**-60
 _MOMENTUM = 0.1
+_PASSING_SAMPLE = 1 << 18
 # A learned scale is `scale * 2 ** (_OCTAVES_PER_UNIT * growth)`. Part of the checkpoint format.
 _OCTAVES_PER_UNIT = 2.0
 _MAX_OCTAVES = 30.0
@@ -126,14 +127,18 @@ class TrackingQuantizer(RuleQuantizer):
 
     @property
     def calibrated(self) -> bool:
-        return self._reached(1) or not self.is_activation
+        return self.has_scale or not self.is_activation
+
+    @property
+    def has_scale(self) -> bool:
+        """Until it does, a weight's scale is found anew at each call."""
+        return self._reached(1)
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         shape = self.form.scale_shape(x, self)
         if self._observed is not None:
             # Each batch passes on its own best grid, so that the order of the batches does not matter.
-            self._observe(self._observed, x)
-            return self._grid(shape, *self._fit(x))
+            return self._grid(shape, *self._observe(self._observed, x))
         if self.training:
             if x.numel() and not (self._warmup and self._reached(self._warmup)) and not _is_recomputing():
                 self._track(x)
@@ -145,15 +150,29 @@ class TrackingQuantizer(RuleQuantizer):
         return self._grid(shape, self.scale, self.scale if self.zero_point is None else self.zero_point, octaves)
 
     @contextlib.contextmanager
-    def calibrating(self) -> Iterator[None]:
+    def calibrating(self, rule: ScaleRule | None = None) -> Iterator[None]:
+        """`rule` stands in for the spec's."""
         self._observed = observed = Reservoir()
         try:
             yield
         finally:
             self._observed = None
+            last = vars(self).pop("_last_weight", None)
         if observed:
             rows, counts = observed.summary()
-            self._start_from(*self._data_rule.fit(rows, self.form, counts))
+            self._start_from(*(rule or self._data_rule).fit(rows, self.form, counts))
+        elif last is not None:
+            self._start_from(*last[1])
+
+    def refit(self, weight: Tensor, importance: Tensor) -> None:
+        """Starts again from this weight. The search for the least error counts each element by its `importance`."""
+        rule = self._data_rule.init if isinstance(self._data_rule, Learned) else self._data_rule
+        counts = self.form.rows(importance.expand_as(weight)) if isinstance(rule, MSE) else None
+        self._start_from(*rule.fit(self.form.rows(weight), self.form, counts))
+
+    def assume_scale(self) -> None:
+        """Lets the model run when its values do not matter."""
+        self._start_from(torch.ones_like(self.scale), torch.zeros_like(self.scale))
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -186,12 +205,32 @@ class TrackingQuantizer(RuleQuantizer):
         if self.zero_point is not None:
             self.zero_point.lerp_(zero_point, weight)
 
-    def _observe(self, observed: Reservoir, x: Tensor) -> None:
-        if not bool(x.isfinite().all()):
+    def _observe(self, observed: Reservoir, x: Tensor) -> Fit:
+        """Takes `x` into account, and returns its own fit. A weight comes again with every batch, and counts once."""
+        last: tuple[Tensor, Fit] | None = vars(self).get("_last_weight")
+        if last is not None and torch.equal(last[0], x):
+            return last[1]
+        if not x.numel():
+            return self._fit(x)
+        rows = self.form.rows(x)
+        extremes = torch.stack([rows.amin(1), rows.amax(1)], 1)
+        if not bool(extremes.isfinite().all()):
             remedy = "Remove NaN and infinity from the data and the weights. The earlier scales are kept."
             raise CalibrationError("NaN or infinity reached it during calibration.", remedy, self)
-        if x.numel():
-            observed.add(self.form.rows(x))
+        if last is not None and not observed:  # several weights share this quantizer
+            observed.add(self.form.rows(last[0]))
+        if self.is_activation or last is not None:
+            observed.add(rows)
+        if self.is_activation and rows.shape[1] > _PASSING_SAMPLE:  # this fit serves only the layers after it
+            stride = rows.shape[1] // _PASSING_SAMPLE * 2 + 1
+            sample = torch.cat([extremes, rows[:, ::stride]], 1)
+            counts = torch.full_like(sample, stride)
+            counts[:, :2] = 1
+            return self._data_rule.fit(sample, self.form, counts)
+        fit = self._data_rule.fit(rows, self.form)
+        if not self.is_activation:
+            vars(self)["_last_weight"] = x.detach(), fit
+        return fit
 
     def _reached(self, steps: int) -> bool:
         """Whether `steps` batches were seen. Once that holds, the device is not asked again."""

@@ -6,6 +6,7 @@ from torch import Tensor
 _CAPACITY = 1 << 19
 _MIN_PER_ROW = 1 << 12
 _TAIL_SHARE = 64  # each tail holds this fraction of a row's capacity
+_BUNDLE = 16
 
 
 class Reservoir:
@@ -30,8 +31,9 @@ class Reservoir:
         self._seen += rows.shape[1]
         if self._seen > capacity:
             earlier = (self._parts,) * 2 if self._tails is None else [[tail] for tail in self._tails]
+            size = capacity // _TAIL_SHARE
             low, high = (
-                torch.cat([*parts, rows], 1).topk(capacity // _TAIL_SHARE, largest=largest, sorted=False).values
+                torch.cat([*parts, _thinned(rows, size, largest)], 1).topk(size, largest=largest, sorted=False).values
                 for parts, largest in zip(earlier, (False, True), strict=True)
             )
             self._tails = low, high
@@ -62,3 +64,13 @@ class Reservoir:
             chosen = torch.randperm(self._kept, generator=self._generator)[: self._kept // 2]
             self._parts = [torch.cat(self._parts, 1)[:, chosen]]
             self._kept = len(chosen)
+
+
+def _thinned(rows: Tensor, count: int, largest: bool) -> Tensor:
+    """Fewer values, among which are each row's `count` most extreme: those of the bundles with the most extreme."""
+    length = rows.shape[1] // _BUNDLE
+    if length <= 2 * count:
+        return rows
+    bundles = rows[:, : length * _BUNDLE].unflatten(1, (_BUNDLE, length))
+    best = (bundles.amax(1) if largest else bundles.amin(1)).topk(count, largest=largest, sorted=False).indices
+    return torch.cat([bundles.take_along_dim(best[:, None], 2).flatten(1), rows[:, length * _BUNDLE :]], 1)

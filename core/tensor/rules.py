@@ -77,8 +77,14 @@ def _relu(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 @_rule("dropout dropout1d dropout2d dropout3d")
 def _dropout(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Grid | None:
-    training = args[2] if len(args) > 2 else kwargs.get("training", kwargs.get("train", True))
-    return None if training else _grid(args[0])
+    """In training, a code stays or becomes that of zero, and the scale grows as the kept values do."""
+    options = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+    grid, share = _grid(args[0]), options.get("p", 0.5)
+    if grid is None or not options.get("training", options.get("train", True)) or not share:
+        return grid
+    if grid.kind == "binary":
+        grid = Grid(scale=grid.scale, bits=2, narrow=True)
+    return algebra.times(grid, 1 / (1 - share)) if share < 1 else grid
 
 
 def _max_pool(dims: int) -> Rule:

@@ -14,7 +14,11 @@ PUBLIC = [
     "core.backend.onnx",
     "core.backend.onnx.ops",
     "core.function",
+    "core.graph",
+    "core.graph.signatures",
+    "core.graph.wrappers",
     "core.nn",
+    "core.ptq",
     "core.quant",
 ]
 

@@ -1,5 +1,7 @@
 """Small models that many tests share."""
 
+import io
+
 import torch
 from torch import nn
 
@@ -79,3 +81,22 @@ class Parallel(nn.ModuleList):
 
 def apply(function):
     return Lambda(lambda _, x: function(x))
+
+
+def round_trip(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def snapshot(model):
+    """All that a verb must leave as it was, in a form that compares with `==`."""
+    state = {name: (x.dtype, x.shape, x.cpu().flatten().view(torch.uint8).tolist()) for name, x in model.state_dict().items()}
+    modules = [(name, type(m), m.training, len(m._forward_hooks), sorted(vars(m))) for name, m in model.named_modules()]
+    return state, modules, torch.get_rng_state().tolist()
+
+
+def sqnr(found, expected):
+    """In decibels."""
+    return 20 * torch.log10(expected.norm() / (found - expected).norm()).item()

@@ -95,8 +95,16 @@ def test_all_else_sees_the_plain_value(name):
     assert x.is_valid
 
 
-def test_dropout_in_training_and_pooling_across_scales_leave_the_grid():
-    assert type(nn.Dropout(0.3)(per_tensor())) is torch.Tensor
+def test_dropout_in_training_keeps_or_clears_each_code():
+    x = per_tensor()
+    y = nn.Dropout(0.3)(x)
+    assert y.is_valid
+    assert torch.allclose(y.scale, x.scale / 0.7)
+    assert torch.equal(y.codes(), x.codes() * (y.value != 0))
+    assert not torch.equal(y.codes(), x.codes())
+
+
+def test_pooling_across_scales_leaves_the_grid():
     assert type(F.max_pool2d(per_channel().permute(0, 2, 3, 1), 2)) is torch.Tensor
 
 

@@ -14,6 +14,7 @@ from core_plugin_finn.handlers import HANDLERS
 from core_plugin_finn.handlers.base import StreamHandler, varying
 from core_plugin_finn.host import HostInput, shared_input
 from core_plugin_finn.placeholders import PLACEHOLDERS
+from core_plugin_finn.recipe import RECIPE
 from core_plugin_finn.streams import Stream
 from core_plugin_finn.transforms import PASSES
 
@@ -31,6 +32,7 @@ class FINNManager(ONNXBaseManager):
     handlers = HANDLERS
     placeholders = PLACEHOLDERS
     onnx_passes: Sequence[Any] = PASSES
+    recipe = RECIPE
     single_sample = True
 
     def __init__(self, *, integer_input: bool = False, **options: Any) -> None:

@@ -11,6 +11,7 @@ from core.backend import BaseHandler
 from core.backend.onnx import ONNXBaseManager
 from core_plugin_qonnx.handlers import HANDLERS
 from core_plugin_qonnx.placeholders import PLACEHOLDERS
+from core_plugin_qonnx.recipe import QONNX_RECIPE
 from core_plugin_qonnx.transforms import import_version_for_trunc
 
 
@@ -22,6 +23,7 @@ class QONNXManager(ONNXBaseManager):
     handlers: ClassVar[Sequence[type[BaseHandler]]] = HANDLERS
     placeholders = PLACEHOLDERS
     model_transforms = (import_version_for_trunc,)
+    recipe = QONNX_RECIPE
     single_sample = True
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:

@@ -11,6 +11,7 @@ from core import ConfigError
 from core.backend.onnx import ONNXBaseManager
 from core_plugin_standard.handlers import HANDLERS
 from core_plugin_standard.placeholders import PLACEHOLDERS
+from core_plugin_standard.recipe import RECIPE
 from core_plugin_standard.transforms import FenceInexactFusions, QuantizeEarly, ToQOperator
 
 _CACHED_SESSIONS = 2  # the file, and its copy that verification reads values from
@@ -29,6 +30,7 @@ class StdONNXManager(ONNXBaseManager):
     handlers = HANDLERS
     placeholders = PLACEHOLDERS
     onnx_passes: Sequence[Any] = (QuantizeEarly(), FenceInexactFusions(), "eliminate_unused_initializer")
+    recipe = RECIPE
     dynamic_batch = True
     debug_markers = False  # ONNX Runtime would not load the file
 

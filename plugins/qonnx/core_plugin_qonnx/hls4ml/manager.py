@@ -14,6 +14,7 @@ from core_plugin_qonnx.hls4ml.plain import (
     ReshapeHandler,
 )
 from core_plugin_qonnx.manager import QONNXManager
+from core_plugin_qonnx.recipe import HLS4ML_RECIPE
 
 
 class HLS4MLManager(QONNXManager):
@@ -31,6 +32,7 @@ class HLS4MLManager(QONNXManager):
         *(ConvHandler, CopyHandler, LinearHandler, MaxPoolHandler, RefusingHandler, ReshapeHandler),
     )
     onnx_passes = (Fences(), ShieldForks())
+    recipe = HLS4ML_RECIPE
 
     def keeps(self, site: Site) -> bool:
         """Only work on constants, which is done before the file is written."""

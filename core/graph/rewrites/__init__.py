@@ -1,0 +1,1 @@
+"""The steps from a float model's program to a quantized one."""

@@ -1,0 +1,159 @@
+"""A program and its layers, while they are rewritten."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from core.graph.assembly import Program
+from core.graph.execution import Values, arguments, execute, prune
+from core.graph.inputs import unique
+from core.graph.isolation import eval_copy
+from core.graph.modes import is_choice
+from core.graph.recorder import function_name, run
+from core.graph.runtime import rebuild
+from core.graph.wrappers import guard
+from core.tensor import Grid, QuantTensor
+from core.tensor.nesting import leaves
+from core.tensor.quant_tensor import grid_of
+from core.tensor.rules import RULES
+
+# What a node hands on to one that takes its place or reads it.
+_PLACE = ("name", "scope", "line", "only", "flag", "shape", "varies")
+
+
+class Editor:
+    """Only what runs in eval mode is quantized, so that is what the notes on the nodes describe.
+
+    `shape` is that of a floating-point result. `varies` says that a node depends on the inputs' values; if not, `value`
+    is its value. `keeps` says that its result lies on whatever grid its first argument does.
+
+    Attributes:
+        left_in_float: The names of the calls with weights that could not be quantized.
+        frozen: Those whose computed weights were replaced by their values.
+    """
+
+    def __init__(self, program: Program, root: nn.Module) -> None:
+        self.program, self.graph, self.root = program, program.graph, root
+        self.left_in_float: list[str] = []
+        self.frozen: list[str] = []
+        self._annotate(eval_copy(root))
+
+    def nodes(self) -> Iterator[fx.Node]:
+        """The calls that run in eval mode and give floats that depend on the inputs. They may be edited meanwhile."""
+        return (x for x in list(self.graph.nodes) if x.op.startswith("call") and is_activation(x) and not x._erased)
+
+    def layer(self, node: Any) -> Any:
+        is_call = isinstance(node, fx.Node) and node.op == "call_module"
+        return self.root.get_submodule(node.target) if is_call else None
+
+    def calls(self, layer: nn.Module) -> list[fx.Node]:
+        return [node for node in self.graph.find_nodes(op="call_module") if self.layer(node) is layer]
+
+    def tensor(self, node: Any) -> Tensor | None:
+        """The parameter or buffer that a node reads."""
+        if not isinstance(node, fx.Node) or node.op != "get_attr" or not node.meta["is_state"]:
+            return None
+        owner, _, name = str(node.target).rpartition(".")
+        tensor: Tensor | None = getattr(self.root.get_submodule(owner), name, None)
+        return tensor
+
+    def is_private(self, layer: nn.Module) -> bool:
+        """Whether nothing but the layer's own calls can see its tensors."""
+        own = {id(x) for x in (*layer.parameters(False), *layer.buffers(False))}
+        others = [x for m in self.root.modules() if m is not layer for x in (*m.parameters(False), *m.buffers(False))]
+        read = [self.tensor(node) for node in self.graph.find_nodes(op="get_attr") if node.users]
+        return not any(id(x) in own for x in (*others, *read))
+
+    def swap(self, old: nn.Module, new: nn.Module) -> None:
+        """Under each of its names."""
+        new.training = old.training
+        for parent in list(self.root.modules()):
+            parent._modules.update({name: new for name, child in parent._modules.items() if child is old})
+
+    def add(self, wanted: str, layer: nn.Module) -> str:
+        """Adds a layer under the path `wanted`, numbered if that is taken, and returns the path."""
+        scope, _, name = wanted.rpartition(".")
+        parent = self.root.get_submodule(scope)
+        name = unique(name, {*dir(parent), *parent._modules, *dir(fx.GraphModule)})
+        parent.add_module(name, layer.train(parent.training))
+        return f"{scope}.{name}".lstrip(".")
+
+    def replace(self, node: fx.Node, path: str, *args: Any) -> fx.Node:
+        """Calls the layer at `path` instead."""
+        with self.graph.inserting_before(node):
+            new = self.graph.create_node("call_module", path, args, name="layer")
+        new.meta.update(node.meta, name=path, effect=True)
+        node.replace_all_uses_with(new)
+        self.graph.erase_node(node)
+        return new
+
+    def after(self, source: fx.Node, target: str | Callable[..., Any], readers: list[fx.Node]) -> fx.Node:
+        """Puts a layer or a function between `source` and `readers`."""
+        anchor = source
+        while anchor.next.op == "placeholder":
+            anchor = anchor.next
+        with self.graph.inserting_after(anchor):
+            op = "call_function" if callable(target) else "call_module"
+            new = self.graph.create_node(op, target, (source,), name="value")
+        new.meta.update({key: source.meta[key] for key in _PLACE if key in source.meta})
+        if is_choice(source):
+            del new.meta["flag"]
+        source.replace_all_uses_with(new, lambda user: user in readers)
+        return new
+
+    def prune(self) -> None:
+        prune(self.graph, keep=lambda node: node.target is guard or bool(node.meta.get("effect")))
+
+    def _annotate(self, layers: nn.Module) -> None:
+        def compute(node: fx.Node, values: Values) -> Any:
+            args, kwargs = arguments(node, values)
+            if node.op == "get_attr":
+                return node.meta["value"].clone()
+            if node.meta.get("only") or node.target is rebuild:
+                return None
+            if is_choice(node):
+                return args[2]
+            if callable(node.target):
+                return run(node.target, args, kwargs)
+            return layers.get_submodule(node.target)(*args, **kwargs)
+
+        values, marker = execute(self.graph, self.program.example.cloned().tensors, compute), Grid(scale=torch.ones(()), bits=8)
+        for node, value in values.items():
+            has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(value))
+            sources = [x for x in node.all_input_nodes if x.meta["varies"]]
+            node.meta["varies"] = node.op == "placeholder" or (has_tensors and bool(sources))
+            if isinstance(value, Tensor) and value.is_floating_point():
+                node.meta["shape"] = value.shape
+            if not node.meta["varies"]:
+                node.meta["value"] = value
+            elif _may_keep(node, layers) and isinstance(first := node.args[0], fx.Node):
+                if isinstance(values[first], tuple):  # a part of what `split` gave
+                    node.meta["keeps"] = first.meta.get("keeps", False) and "shape" in node.meta
+                elif "shape" in first.meta:
+                    marked = {x: values[x] for x in node.all_input_nodes} | {first: QuantTensor(values[first], marker)}
+                    node.meta["keeps"] = all(grid_of(leaf) is marker for leaf in leaves(compute(node, marked)))
+
+
+def is_activation(value: Any) -> bool:
+    return isinstance(value, fx.Node) and value.meta.get("varies", False) and "shape" in value.meta
+
+
+def kind(node: fx.Node) -> str:
+    """The name of the function that a node calls, without an operator's underscores. Empty for a layer."""
+    return function_name(node.target).strip("_") if callable(node.target) else ""
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users that need a node's values, and not only its sizes or its device."""
+    return [user for user in node.users if not user.meta.get("is_size") and kind(user) != "device"]
+
+
+def _may_keep(node: fx.Node, layers: nn.Module) -> bool:
+    if not node.args or node.op == "placeholder":
+        return False
+    if callable(node.target):
+        return node.target in RULES or kind(node) == "getitem"
+    layer = layers.get_submodule(node.target)
+    return type(layer).__module__.startswith("torch.nn") and next(layer.parameters(), None) is None

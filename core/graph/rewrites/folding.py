@@ -1,0 +1,57 @@
+"""Folds batch norms into the layers before them."""
+
+import torch
+from torch import fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from core.graph.module import Scope
+from core.graph.rewrites.editor import Editor, readers
+from core.nn.weighted import WeightedLayer
+
+
+def fold_batch_norms(editor: Editor) -> None:
+    for node in editor.nodes():
+        norm = editor.layer(node)
+        if isinstance(norm, _BatchNorm) and (layer := _foldable_into(editor, norm)) is not None:
+            _fold(layer, norm)
+            for call in editor.calls(norm):
+                call.replace_all_uses_with(_source(editor, call))
+                editor.graph.erase_node(call)
+            rest = Scope() if norm._modules else nn.Identity()  # so that its neighbours keep their indices
+            rest._modules.update(norm._modules)
+            editor.swap(norm, rest)
+
+
+def _source(editor: Editor, call: fx.Node) -> fx.Node:
+    """What a batch norm reads, past any `nn.Identity` that nothing else reads."""
+    source: fx.Node = call.all_input_nodes[0]
+    is_nothing = type(editor.layer(source)) is nn.Identity and len(readers(source)) == 1
+    return _source(editor, source) if is_nothing else source
+
+
+def _foldable_into(editor: Editor, norm: _BatchNorm) -> WeightedLayer | None:
+    """The layer whose every result goes to `norm` alone, and from which all of the norm's inputs come."""
+    sources = [_source(editor, call) for call in editor.calls(norm)]
+    layer = editor.layer(sources[0])
+    if not isinstance(layer, WeightedLayer) or norm.running_mean is None or set(sources) != set(editor.calls(layer)):
+        return None
+    # With another rank, the norm's channels are not the layer's.
+    if any(len(readers(x)) != 1 or len(x.meta.get("shape", ())) != layer.weight.dim() for x in sources):
+        return None
+    paths = [str(call.target) for call in editor.calls(norm)]
+    always_trains = any(editor.program.held_modes.get(path) for path in paths)
+    modes = {call.meta.get("only") for call in (*sources, *editor.calls(norm))}
+    return layer if editor.is_private(layer) and editor.is_private(norm) and not always_trains and len(modes) == 1 else None
+
+
+def _fold(layer: WeightedLayer, norm: _BatchNorm) -> None:
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    weight = layer.weight
+    gain = torch.rsqrt(norm.running_var.cpu().double() + norm.eps) * (1 if norm.weight is None else norm.weight.cpu())
+    centred = (0 if layer.bias is None else layer.bias.cpu()) - norm.running_mean.cpu().double()
+    bias = centred * gain + (0 if norm.bias is None else norm.bias.cpu())
+    folded = weight.cpu() * gain.view(-1, *[1] * (weight.dim() - 1))
+    trains_bias = weight.requires_grad if layer.bias is None else layer.bias.requires_grad
+    layer.weight = nn.Parameter(folded.to(weight), weight.requires_grad)
+    layer.bias = nn.Parameter(bias.to(weight), trains_bias)

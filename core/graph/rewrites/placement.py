@@ -1,0 +1,227 @@
+"""Puts the activation quantizers where a recipe wants them: one for each call site."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import fx, nn
+
+from core.graph import runtime
+from core.graph.isolation import bare
+from core.graph.modes import is_choice
+from core.graph.rewrites.editor import Editor, is_activation, kind, readers
+from core.graph.rewrites.functional import channels_of
+from core.nn import (
+    QuantAdaptiveAvgPool2d,
+    QuantAvgPool2d,
+    QuantCat,
+    QuantEltwiseAdd,
+    QuantHardTanh,
+    QuantIdentity,
+    QuantLayer,
+    QuantLinear,
+    QuantReLU,
+    QuantSigmoid,
+    QuantTanh,
+)
+from core.nn.weighted import WeightedLayer
+from core.quant import Recipe
+
+_CLAMPS = (nn.ReLU, nn.Hardtanh)
+_ACTIVATIONS: dict[type, Any] = {nn.ReLU: QuantReLU, nn.Sigmoid: QuantSigmoid, nn.Tanh: QuantTanh}
+_FUSED = (*_CLAMPS, *_ACTIVATIONS)  # each has a quantized layer of its own
+_AVERAGES = (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
+_AVERAGE_FUNCTIONS = ("mean", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
+_MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d)
+# Between a convolution and its ReLU, these do not keep the two from being one kernel.
+_PASSED = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Flatten, *_MAX_POOLS)
+_PASSED_FUNCTIONS = ("dropout", "flatten", "view", "reshape", "contiguous")
+_NEVER_NEGATIVE = (nn.ReLU, nn.Sigmoid, nn.Hardsigmoid, nn.Softplus, nn.Softmax)
+_NEVER_NEGATIVE_FUNCTIONS = ("relu", "sigmoid", "hardsigmoid", "softplus", "softmax", "abs")
+
+
+class Placement:
+    """Finds the tensors that must lie on a grid, then gives each a quantizer in the nearest layer that has a slot.
+
+    Attributes:
+        unsigned: The layers and slots whose tensors are never negative.
+    """
+
+    def __init__(self, editor: Editor, recipe: Recipe, bits: int) -> None:
+        self.unsigned: set[tuple[nn.Module, str]] = set()
+        self._editor, self._recipe, self._bits = editor, recipe, bits
+        self._wanted: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # a tensor, and who needs it quantized
+        self._carriers: set[fx.Node] = set()  # the layers whose grid a bias needs
+
+    def place(self) -> None:
+        editor = self._editor
+        for node in editor.graph.nodes:
+            node.meta["unsigned"] = self._is_never_negative(node)
+        for node in editor.nodes():
+            self._ask_for(node)
+        for source, needing in self._wanted.items():
+            self._quantize(source, needing)
+        self._hand_on_grids()
+
+    def _ask_for(self, node: fx.Node) -> None:
+        recipe, layer = self._recipe, self._editor.layer(node)
+        if isinstance(layer, WeightedLayer):
+            self._want_input(node)
+            if recipe.quantize_conv_output and not isinstance(layer, QuantLinear):
+                self._want_result(self._fused_end(node))
+        elif self._shares_scale(layer):
+            self._fill(layer, "input_quant", node)
+        elif recipe.integer_only:
+            is_pool = isinstance(layer, _AVERAGES) or kind(node) in _AVERAGE_FUNCTIONS
+            if is_pool or (isinstance(layer, _MAX_POOLS) and self._is_fused(self._chain(node.args[0])[-1])):
+                self._want_input(node)
+            elif isinstance(layer, nn.Hardtanh):  # hardware clips by saturating a format
+                self._want_result(node)
+
+    def _shares_scale(self, layer: Any) -> bool:
+        if isinstance(layer, QuantCat):
+            return self._recipe.share_cat_scale
+        return isinstance(layer, QuantEltwiseAdd) and self._recipe.share_add_scale
+
+    def _want_result(self, node: fx.Node) -> None:
+        self._wanted[node] = readers(node)
+
+    def _want_input(self, node: fx.Node) -> None:
+        """The quantizer goes as early as it can, which is cheaper for hardware, and ahead of any dropout."""
+        first = node.all_input_nodes[0]
+        if "shape" not in first.meta:
+            return
+        chain = [node, *self._chain(first)]
+        top = chain[-1]
+        if not (self._recipe.integer_only or self._is_fused(top) or self._wanted.get(top) == readers(top)):
+            # A part of a tensor, such as one token, may need a far smaller range than the whole.
+            parts = [index for index, x in enumerate(chain[:-1]) if index and self._takes_a_part(x)]
+            chain = chain[: min(parts, default=len(chain)) + 1]
+        reader, source = chain[-2:]
+        if self._recipe.integer_only or self._is_fused(source):
+            self._want_result(source)
+        elif reader not in self._wanted[source]:
+            self._wanted[source].append(reader)
+
+    def _chain(self, node: Any) -> list[fx.Node]:
+        """`node`, and the nodes above it for as long as they would hand a grid down to it."""
+        passes = node.meta.get("keeps") and not self._is_fused(node)
+        return [node, *self._chain(node.args[0])] if passes else [node]
+
+    def _takes_a_part(self, node: fx.Node) -> bool:
+        source: Any = node.args[0]
+        if "shape" not in node.meta or isinstance(self._editor.layer(node), _MAX_POOLS):
+            return False
+        return "shape" not in source.meta or node.meta["shape"].numel() < source.meta["shape"].numel()
+
+    def _is_fused(self, node: fx.Node) -> bool:
+        return isinstance(self._editor.layer(node), _FUSED)
+
+    def _fused_end(self, conv: fx.Node) -> fx.Node:
+        """The ReLU that alone reads the convolution's result, or else the convolution."""
+        node = conv
+        while len(readers(node)) == 1:
+            (node,) = readers(node)
+            layer = self._editor.layer(node)
+            if isinstance(layer, _CLAMPS) and is_activation(node):
+                return node
+            if not node.meta.get("keeps") or not (isinstance(layer, _PASSED) or kind(node) in _PASSED_FUNCTIONS):
+                break
+        return conv
+
+    def _quantize(self, source: fx.Node, needing: list[fx.Node]) -> None:
+        editor = self._editor
+        layer, everyone = editor.layer(source), readers(source)
+        is_for_all = set(needing) >= set(everyone)
+        own = self._own_layer(source) if is_for_all else None
+        reader = editor.layer(needing[0]) if len(needing) == 1 else None
+        if isinstance(layer, QuantCat) and layer.input_quant is not None:
+            self._carriers.add(source)
+        elif own is not None:
+            if own is not layer:
+                self._substitute(source, layer, own)
+            self._fill(own, "act_quant" if isinstance(layer, _FUSED) else "output_quant", source)
+            self._carriers.add(source)
+        elif isinstance(reader, WeightedLayer) and len(editor.calls(reader)) == 1:
+            self._fill(reader, "input_quant", source)
+        else:
+            alone = QuantIdentity(None, channels=channels_of(source))
+            path = editor.add(f"{self._name(source)}_quant", alone)
+            self._fill(alone, "act_quant", source)
+            self._carriers.add(editor.after(source, path, needing))
+
+    def _own_layer(self, node: fx.Node) -> QuantLayer | None:
+        """A layer for this call alone that computes the node and has a slot for its result."""
+        layer, options = self._editor.layer(node), {"channels": channels_of(node)}
+        if isinstance(layer, QuantLayer):
+            return layer if len(self._editor.calls(layer)) == 1 else None
+        if isinstance(layer, nn.Hardtanh):
+            is_finite = abs(layer.min_val) + abs(layer.max_val) < float("inf")
+            return QuantHardTanh(None, min_val=layer.min_val, max_val=layer.max_val, **options) if is_finite else None  # type: ignore[arg-type]
+        if type(layer) in _ACTIVATIONS:
+            return _ACTIVATIONS[type(layer)](None, **options)  # type: ignore[no-any-return]
+        if isinstance(layer, nn.AvgPool2d):
+            names = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+            return QuantAvgPool2d(*[getattr(layer, name) for name in names], **options)  # type: ignore[arg-type]
+        if isinstance(layer, nn.AdaptiveAvgPool2d):
+            return QuantAdaptiveAvgPool2d(layer.output_size, **options)  # type: ignore[arg-type]
+        return None
+
+    def _substitute(self, node: fx.Node, old: nn.Module, new: nn.Module) -> None:
+        """The first call of a shared layer keeps its name. The others get a number."""
+        editor, path = self._editor, str(node.target)
+        for other in editor.calls(old):
+            if other is not node and other.target == path:
+                other.target = editor.add(path, bare(old))
+        parent, _, name = path.rpartition(".")
+        editor.root.get_submodule(parent)._modules[name] = new.train(old.training)
+        node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+
+    def _name(self, node: fx.Node) -> str:
+        """A path beside the node's own."""
+        if node.op == "call_module":
+            return str(node.target)
+        name = "".join(c if c.isalnum() else "_" for c in node.meta.get("name", "value").rpartition(".")[2])
+        return f"{node.meta.get('scope', '')}.{name.rstrip('_')}"
+
+    def _fill(self, layer: nn.Module, slot: str, node: fx.Node) -> None:
+        setattr(layer, slot, self._recipe.activation_spec(self._bits, signed=not node.meta["unsigned"]))
+        if node.meta["unsigned"]:
+            self.unsigned.add((layer, slot))
+
+    def _is_never_negative(self, node: fx.Node) -> bool:
+        layer = self._editor.layer(node)
+        if isinstance(layer, nn.Hardtanh):
+            return bool(layer.min_val >= 0)
+        if isinstance(layer, _NEVER_NEGATIVE) or kind(node) in _NEVER_NEGATIVE_FUNCTIONS:
+            return True
+        if is_choice(node):  # what training adds, such as noise, may be negative
+            return False
+        joins = isinstance(layer, (QuantEltwiseAdd, QuantCat, *_AVERAGES)) or kind(node) in _AVERAGE_FUNCTIONS
+        operands = [x for x in node.all_input_nodes if "shape" in x.meta] if joins else node.all_input_nodes[:1]
+        return bool(joins or node.meta.get("keeps")) and bool(operands) and all(x.meta["unsigned"] for x in operands)
+
+    def _hand_on_grids(self) -> None:
+        """QuantTensors flow only toward the layers with weights. Everything else, the caller too, gets plain ones."""
+        editor = self._editor
+        paths = [self._path_to_carrier(node) for node in editor.nodes() if isinstance(editor.layer(node), WeightedLayer)]
+        carrying = {node for path in paths for node in path}
+        for node in list(editor.graph.nodes):
+            if node.meta.get("keeps") and node.args[0] in carrying and "shape" not in node.args[0].meta:  # type: ignore[union-attr]
+                carrying.add(node)  # another part of a `split`
+            if node not in carrying or "shape" not in node.meta:
+                continue
+            if node in self._carriers:
+                editor.layer(node).return_quant_tensor = True
+            others = [x for x in node.users if not isinstance(editor.layer(x), WeightedLayer) and not _passes(x, carrying, node)]
+            if others:
+                editor.after(node, runtime.value_of, others)
+
+    def _path_to_carrier(self, layer_call: fx.Node) -> list[fx.Node]:
+        path: list[Any] = [layer_call.args[0]]
+        while path[-1] not in self._carriers and path[-1].meta.get("keeps"):
+            path.append(path[-1].args[0])
+        return path if path[-1] in self._carriers else []
+
+
+def _passes(user: fx.Node, carrying: set[fx.Node], source: fx.Node) -> bool:
+    return user in carrying and bool(user.meta.get("keeps")) and user.args[0] is source

@@ -1,0 +1,166 @@
+"""Gives each product with a matrix of weights a quantized layer, whether the model calls a layer or a function."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from core.graph.module import Scope
+from core.graph.rewrites.editor import Editor, is_activation, kind
+from core.graph.signatures import named_arguments
+from core.nn import QuantConv1d, QuantConv2d, QuantLinear
+from core.nn.conversion import MATRIX_LAYERS, taking_over, transposed_twin, weighted_twin
+from core.nn.weighted import WeightedLayer
+from core.tensor.nesting import leaves
+
+_CONVOLUTIONS: dict[Any, type[QuantConv1d | QuantConv2d]] = {F.conv1d: QuantConv1d, F.conv2d: QuantConv2d}
+_PRODUCTS = ("matmul", "mm", "addmm", "linear")
+_OTHER_PRODUCTS = ("conv", "einsum", "bmm", "baddbmm", "bilinear", "tensordot", "rmatmul", *_PRODUCTS)
+
+
+def convert_weighted(editor: Editor) -> None:
+    made: dict[Any, str] = {}
+    for node in editor.graph.find_nodes(op="call_module"):
+        layer = editor.layer(node)
+        if node.meta.get("only"):  # it is never deployed
+            continue
+        if twin := weighted_twin(layer):
+            editor.swap(layer, twin)
+        elif isinstance(layer, MATRIX_LAYERS) and not isinstance(layer, WeightedLayer):
+            editor.left_in_float.append(node.meta["name"])
+    for node in editor.graph.find_nodes(op="call_module"):
+        if isinstance(editor.layer(node), WeightedLayer):
+            node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+    for node in editor.nodes():
+        if kind(node).startswith(_OTHER_PRODUCTS) and not _convert_call(editor, node, made):
+            operands = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
+            if any(len(x.meta.get("shape", ())) > 1 and _comes_from_parameters(editor, x) for x in operands):
+                editor.left_in_float.append(node.meta["name"])
+    editor.prune()
+
+
+def _convert_call(editor: Editor, node: fx.Node, made: dict[Any, str]) -> bool:
+    """`made` holds the layers of earlier calls, which serve equal ones again."""
+    call = _read_call(node)
+    if call is None:
+        return False
+    x, weight, bias, options = call
+    is_transposed = options.pop("transposed", False)
+    if is_transposed and isinstance(weight, fx.Node) and kind(weight) in ("T", "t", "mT"):
+        weight, is_transposed = weight.args[0], False
+    rank = 2 if node.target not in _CONVOLUTIONS else len(x.meta.get("shape", ()))
+    if not is_activation(x) or any(isinstance(leaf, fx.Node) for leaf in leaves(options)):
+        return False
+    if not _comes_from_parameters(editor, weight) or not 2 <= len(weight.meta["shape"]) <= rank + (rank > 2):
+        return False
+    outputs = weight.meta["shape"][is_transposed]
+    if bias is not None and (not _is_static(bias) or bias.meta.get("shape") != (outputs,)):
+        return False
+    if is_transposed and editor.tensor(weight) is not None and not _only_multiplied(editor, weight):
+        return False
+    key = (node.target if options else None, weight, bias, is_transposed, repr(options))
+    if key not in made:
+        layer = _build(node.target, _parameter(editor, weight), _parameter(editor, bias), is_transposed, options)
+        made[key] = _place(editor, node, layer, weight, bias)
+    editor.replace(node, made[key], x)
+    return True
+
+
+def _read_call(node: fx.Node) -> tuple[Any, Any, Any, dict[str, Any]] | None:
+    """The input, the weight, the bias and the other options."""
+    if not callable(node.target):
+        return None
+    if kind(node) in ("matmul", "mm", "addmm"):
+        *bias, x, weight = node.args if len(node.args) == 2 + (kind(node) == "addmm") else (None, None)
+        return None if node.kwargs or x is None else (x, weight, bias[0] if bias else None, {"transposed": True})
+    given = named_arguments(node.target, node.args, node.kwargs)
+    if given is None or (node.target is not F.linear and node.target not in _CONVOLUTIONS):
+        return None
+    return given.pop("input"), given.pop("weight"), given.pop("bias", None), given
+
+
+def _build(function: Any, weight: Any, bias: Any, is_transposed: bool, options: dict[str, Any]) -> WeightedLayer:
+    if is_transposed:
+        return transposed_twin(weight, bias)
+    outputs, inputs, *kernel = weight.shape
+    layer: WeightedLayer
+    if function in _CONVOLUTIONS:
+        sizes = {name: tuple(x) * (len(kernel) // len(x)) for name, x in options.items() if isinstance(x, tuple | list)}
+        inputs, options = inputs * options.get("groups", 1), options | sizes
+        layer = _CONVOLUTIONS[function](inputs, outputs, tuple(kernel), **options, device="meta", weight_quant=None)
+    else:
+        layer = QuantLinear(inputs, outputs, device="meta", weight_quant=None)
+    layer.weight, layer.bias = weight, bias
+    return layer
+
+
+def _place(editor: Editor, node: fx.Node, layer: WeightedLayer, weight: fx.Node, bias: fx.Node | None) -> str:
+    """The layer takes the place of the module that holds `weight` and `bias` if it can, and so keeps their names."""
+    is_computed = editor.tensor(weight) is None
+    path, _, name = (f"{node.meta['scope']}.weight" if is_computed else str(weight.target)).rpartition(".")
+    owner = editor.root.get_submodule(path)
+    own_bias = getattr(owner, "bias", None)
+    fits = name == "weight" and (own_bias is None or own_bias is editor.tensor(bias))
+    if is_computed:
+        editor.frozen.append(path or node.meta["name"])
+        sources = _sources(weight)
+        is_spent = all(user in sources or user is node for source in sources for user in source.users)
+        fits = fits and is_spent and all(x.target.startswith(f"{path}.") for x in sources if editor.tensor(x) is not None)  # type: ignore[union-attr]
+    if path and fits and isinstance(owner, Scope):
+        if is_computed:
+            _forget(editor, weight)
+        editor.swap(owner, taking_over(layer, owner, "weight", "bias"))
+        return path
+    if not is_computed and layer.weight is not editor.tensor(weight):  # transposed, and so no longer the same
+        _forget(editor, weight)
+    return editor.add(f"{node.meta['scope']}.{'linear' if isinstance(layer, QuantLinear) else 'conv'}", layer)
+
+
+def _forget(editor: Editor, weight: fx.Node) -> None:
+    """Removes the tensors that `weight` came from."""
+    for source in _sources(weight):
+        source.meta["effect"] = False
+        if editor.tensor(source) is not None:
+            path, _, name = str(source.target).rpartition(".")
+            delattr(editor.root.get_submodule(path), name)
+
+
+def _parameter(editor: Editor, node: fx.Node | None) -> Any:
+    if node is None:
+        return None
+    own = editor.tensor(node)
+    if isinstance(own, nn.Parameter):
+        return own
+    device = next(editor.root.parameters()).device
+    value: Tensor = node.meta["value"].to(device, memory_format=torch.contiguous_format, copy=True)
+    return nn.Parameter(value, requires_grad=_comes_from_parameters(editor, node))
+
+
+def _only_multiplied(editor: Editor, weight: fx.Node) -> bool:
+    """Whether every use of a parameter is the same product, so that one layer can hold it in another layout."""
+    holders = [x for _, x in editor.root.named_parameters(remove_duplicate=False) if x is editor.tensor(weight)]
+    calls = [_read_call(user) for user in weight.users]
+    is_same = all(call and call[1] is weight and call[2:] == calls[0][2:] and is_activation(call[0]) for call in calls)  # type: ignore[index]
+    return len(holders) == 1 and is_same
+
+
+def _sources(node: fx.Node) -> list[fx.Node]:
+    """`node`, and all that it is computed from."""
+    found = [node]
+    for each in found:
+        found += [source for source in each.all_input_nodes if source not in found]
+    return found
+
+
+def _is_static(node: Any) -> bool:
+    """Whether it is a tensor that depends on nothing about the inputs, not even their sizes."""
+    if not isinstance(node, fx.Node) or node.meta["varies"] or "shape" not in node.meta:
+        return False
+    return all(source.op != "placeholder" for source in _sources(node))
+
+
+def _comes_from_parameters(editor: Editor, node: Any) -> bool:
+    return _is_static(node) and any(
+        isinstance(editor.tensor(x), nn.Parameter) or x.op == "call_module" for x in _sources(node)
+    )

@@ -1,0 +1,57 @@
+"""Makes quantized layers from torch's. Each starts with no quantizer, and holds the float layer's own parameters."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from core.nn.conv import QuantConv1d, QuantConv2d
+from core.nn.linear import QuantLinear, QuantTransposedLinear
+from core.nn.weighted import WeightedLayer
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+# Layers with a matrix of weights, whether or not they have a quantized twin.
+MATRIX_LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+_TWINS: dict[type[nn.Module], Callable[..., WeightedLayer]] = {
+    nn.Linear: QuantLinear,
+    nn.Conv1d: QuantConv1d,
+    nn.Conv2d: QuantConv2d,
+}
+
+
+def weighted_twin(layer: nn.Module) -> WeightedLayer | None:
+    """The twin of a convolution or a linear layer, with its attributes and hooks. None if it computes otherwise."""
+    base = next((cls for cls in _TWINS if isinstance(layer, cls)), None)
+    if base is None or isinstance(layer, WeightedLayer) or nn.utils.parametrize.is_parametrized(layer):
+        return None
+    changed = [name for name in ("forward", "_conv_forward") if getattr(type(layer), name, None) is not getattr(base, name, None)]
+    if changed or "forward" in vars(layer):
+        return None
+    sizes = (1, 1) if base is nn.Linear else (1, 1, 1)
+    twin = _TWINS[base](*sizes, device="meta", weight_quant=None)
+    twin._parameters.clear()
+    return taking_over(twin, layer)
+
+
+def is_transposed_linear(layer: nn.Module) -> bool:
+    """Whether it is the `Conv1D` of transformers: a linear layer whose weight has the shape (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def transposed_twin(weight: nn.Parameter, bias: nn.Parameter | None) -> QuantTransposedLinear:
+    """`weight` has the shape (inputs, outputs). The twin's is a new parameter on the same memory."""
+    twin = QuantTransposedLinear(*weight.shape, device="meta", weight_quant=None)
+    twin.weight, twin.bias = nn.Parameter(weight.detach().T, weight.requires_grad), bias
+    return twin
+
+
+def taking_over(new: _Module, old: nn.Module, *dropped: str) -> _Module:
+    """Gives `new` the attributes, hooks, tensors and children of `old`, apart from the tensors named in `dropped`."""
+    for name, value in vars(old).items():
+        if name in ("_parameters", "_buffers", "_modules"):
+            members: dict[str, Any] = {key: item for key, item in value.items() if key not in dropped}
+            vars(new)[name].update(members)
+        else:
+            vars(new)[name] = value
+    return new

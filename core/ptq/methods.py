@@ -1,0 +1,145 @@
+"""The methods that change a quantized model's weights, and the recipe that joins them."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from core._options import is_whole, require
+from core.errors import CalibrationError, TraceError, warn
+from core.graph.inputs import Inputs, unwrap
+from core.nn.weighted import WeightedLayer
+from core.ptq.batches import calls, count_of, first_calls, progress_bar, size_of
+from core.ptq.calibration import checked_rule, set_scales
+from core.ptq.equalization import equalize_regions
+from core.ptq.feeds import Feed, changeable, feed_for
+from core.ptq.moments import Moments
+from core.ptq.transaction import transaction
+from core.ptq.weights import choose_weights
+from core.quant import Quantizer
+from core.quant.quantizer import not_calibrated
+from core.quant.scale_rules import ScaleRule
+from core.tensor.quant_tensor import exact, grid_of
+
+CACHE_BYTES = 1 << 30
+
+
+def optimize(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    scale: ScaleRule | None = None,
+    cache_bytes: int = CACHE_BYTES,
+    progress: bool = True,
+) -> None:
+    """Equalizes, calibrates, and then runs GPTQ and bias correction layer by layer. It is for float-trained weights.
+
+    Args:
+        model: A model with quantized layers. It is changed in place. One that cannot be traced is not equalized.
+        batches: As for `calibrate`. They are read once.
+        scale: As for `calibrate`.
+        cache_bytes: The most memory for the batches and their activations. Batches beyond it serve calibration alone.
+        progress: Whether to show progress bars.
+    """
+    model, rule = unwrap(model), checked_rule(scale, "optimize")
+    with _working_on(model, batches, cache_bytes) as (kept, rest):
+        with contextlib.suppress(TraceError):
+            equalize_regions(model, kept, lambda items: progress_bar(items, "Equalizing", "batch", progress))
+        set_scales(model, itertools.chain(kept, rest), rule, progress, count_of(batches))
+        _by_layer(model, kept, cache_bytes, progress, weights=True, biases=True)
+
+
+def equalize(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
+    """Cross-layer equalization: rescales channels between layers, so that fewer of them waste a shared range.
+
+    Without quantizers, the model would compute the same as before. Calibrate it afterwards. The arguments are those of
+    `optimize`.
+
+    Raises:
+        TraceError: `forward` cannot be recorded.
+    """
+    model = unwrap(model)
+    with _working_on(model, batches, cache_bytes) as (kept, _):
+        equalize_regions(model, kept, lambda items: progress_bar(items, "Equalizing", "batch", progress))
+
+
+def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
+    """Rounds each layer's weights so that its output, rather than each weight, stays close to the float model's.
+
+    The model must be calibrated. The arguments are those of `optimize`.
+    """
+    model = unwrap(model)
+    with _working_on(model, batches, cache_bytes) as (kept, _):
+        _by_layer(model, kept, cache_bytes, progress, weights=True, biases=False)
+
+
+def correct_bias(
+    model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True
+) -> None:
+    """Adds to each layer's bias what quantization takes from its output on average. Run it once.
+
+    The model must be calibrated. A layer without a bias uses the running mean of the batch norm after it, if there is
+    one. The arguments are those of `optimize`.
+    """
+    model = unwrap(model)
+    with _working_on(model, batches, cache_bytes) as (kept, _):
+        _by_layer(model, kept, cache_bytes, progress, weights=False, biases=True)
+
+
+@contextlib.contextmanager
+def _working_on(model: nn.Module, batches: Any, cache_bytes: int) -> Iterator[tuple[list[Inputs], Iterable[Inputs]]]:
+    """The batches that the cache holds, and the others."""
+    require(is_whole(cache_bytes) and cache_bytes >= 0, "ptq", "cache_bytes", cache_bytes, "a number of bytes")
+    with torch.inference_mode(False), transaction(model, changeable(model)):
+        kept, rest = first_calls(calls(model, batches), cache_bytes)
+        if rest is not None:
+            cause = f"the cache holds only the first {len(kept)} batches, so only those will change its weights."
+            warn(cause, "Shuffle the data, or raise `cache_bytes`.", type(model).__name__)
+        device = kept[0].tensors[0].device.type
+        with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else contextlib.nullcontext():
+            yield kept, rest or ()
+
+
+def _by_layer(
+    model: nn.Module, batches: list[Inputs], cache_bytes: int, progress: bool, weights: bool, biases: bool
+) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, Quantizer) and not module.calibrated and not (weights and biases):
+            raise not_calibrated(path)
+    feed = feed_for(model, batches, cache_bytes - size_of(x for inputs in batches for x in inputs.tensors))
+    description = "GPTQ" if weights else "Correcting biases"
+    with progress_bar(feed.layers.items(), description, "layer", progress) as bar:
+        for path, layer in bar:
+            _fit_layer(feed, path, layer, weights, biases)
+
+
+def _fit_layer(feed: Feed, path: str, layer: WeightedLayer, weights: bool, biases: bool) -> None:
+    norm = feed.norm_after(path) if layer.bias is None else None
+    weights = weights and layer.weight_quant is not None and feed.owns(layer.weight)
+    biases = biases and (feed.owns(layer.bias) or norm is not None)
+    if not weights and not biases:
+        return
+    moments, grid = Moments(layer, len(feed.batches), second=weights), None
+    for x, wanted in feed.inputs(path):
+        grid = grid or grid_of(x)
+        moments.add(exact(x), wanted)
+        if norm is not None and x.dim() != layer.weight.dim():  # the norm's channels are not the layer's
+            norm, biases = None, False
+    if not moments.count:
+        return
+    moments.finish(centred=biases)
+    if not all(bool(x.isfinite().all()) for x in (moments.mean, moments.mean_miss, moments.gram)):
+        raise CalibrationError("NaN or infinity reached it.", "Remove them from the data and the weights.", path)
+    if weights:
+        holders = Counter(child for module in feed.model.modules() for child in module.children())
+        choose_weights(layer, moments, grid, refits=holders[layer.weight_quant] == 1)  # type: ignore[index]
+    if biases:
+        error = moments.mean_error(layer.weight if layer.weight_quant is None else exact(layer.quant_weight(grid)))
+        if norm is None:
+            layer.bias += error  # type: ignore[operator]
+        else:
+            norm.running_mean -= error  # type: ignore[operator]

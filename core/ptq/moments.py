@@ -1,0 +1,110 @@
+"""What a layer's output error depends on: sums over the patches that it multiplies with its weights."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.modules.conv import _ConvNd
+
+from core.kernels import wide_dtype
+from core.nn.weighted import WeightedLayer
+
+# Beyond these many patches, more change the result little. An even sample of them is taken.
+_MIN_PATCHES = 1 << 14
+_PATCHES_PER_INPUT = 12
+_CHUNK = 1 << 21  # the most values gathered at once
+_BAND = 384
+
+
+class Moments:
+    """Means over patches, for each group. `x` is a quantized patch, and `miss` the weights times its error.
+
+    With `second` false, only the first two are kept.
+
+    Attributes:
+        mean: Of x, as (groups, inputs).
+        mean_miss: Of miss, as (groups, outputs).
+        gram: Of x x', as (groups, inputs, inputs).
+        cross: Of miss x', as (groups, outputs, inputs).
+    """
+
+    def __init__(self, layer: WeightedLayer, batches: int, second: bool) -> None:
+        self._layer, self._second = layer, second
+        self.weight = by_group(layer, layer.weight.detach().to(wide_dtype(layer.weight.dtype), copy=True))
+        groups, outputs, inputs = self.weight.shape
+        self._per_batch = math.ceil(max(_MIN_PATCHES, _PATCHES_PER_INPUT * inputs) / batches)
+        self._generator = torch.Generator().manual_seed(0)
+        self.count = 0
+        self.mean, self.mean_miss = self.weight.new_zeros(groups, inputs), self.weight.new_zeros(groups, outputs)
+        self.gram = self.weight.new_zeros(groups, inputs * second, inputs * second)
+        self.cross = self.weight.new_zeros(groups, outputs, inputs * second)
+        self._origin: Tensor | None = None  # sums about a first mean keep their digits
+
+    def add(self, x: Tensor, wanted: Tensor) -> None:
+        """`wanted` is the input that the layer should act as if it had."""
+        x, groups = x.to(self.weight.dtype), len(self.weight)
+        (table, corners, offsets), (error_table, _, _) = (_table(self._layer, each) for each in (x, wanted - x))
+        chosen = torch.randperm(len(corners), generator=self._generator)[: self._per_batch].sort().values
+        inputs = self.weight.shape[2]
+        for part in chosen.split(max(_CHUNK // (groups * inputs), _BAND)) if len(chosen) else ():
+            rows = (corners[part, None] + offsets).flatten().to(x.device)
+            patches, errors = (
+                each.index_select(0, rows).view(len(part), len(offsets), groups, -1).permute(2, 0, 1, 3).flatten(2)
+                for each in (table, error_table.to(x.dtype))
+            )
+            self._origin = patches.mean(1) if self._origin is None else self._origin
+            patches, miss = patches.sub_(self._origin[:, None]), errors @ self.weight.mT
+            self.count += len(part)
+            self.mean += patches.sum(1)
+            self.mean_miss += miss.sum(1)
+            if self._second:
+                self.cross.baddbmm_(miss.mT, patches)
+                for start in range(0, inputs, _BAND):  # the upper half
+                    band = slice(start, start + _BAND)
+                    self.gram[:, band, start:].baddbmm_(patches[..., band].mT, patches[..., start:])
+
+    def finish(self, centred: bool) -> None:
+        """With `centred`, the second moments are about the means, whose error a bias will take."""
+        assert self._origin is not None
+        shift, self.mean_miss = self.mean / self.count, self.mean_miss / self.count
+        self.mean = shift + self._origin
+        if self._second:
+            self.gram = self.gram.triu_().add_(self.gram.triu(1).mT).div_(self.count)
+            self.cross /= self.count
+            for vector, sign in itertools.compress(((shift, -1), (self.mean, 1)), (True, not centred)):
+                self.gram.baddbmm_(vector[..., None], vector[:, None], alpha=sign)
+                self.cross.baddbmm_(self.mean_miss[..., None], vector[:, None], alpha=sign)
+
+    def mean_error(self, quantized: Tensor) -> Tensor:
+        """What each output lacks on average, with these weights."""
+        change = self.weight - by_group(self._layer, quantized)
+        return (self.mean_miss + (change @ self.mean[..., None])[..., 0]).flatten()
+
+
+def by_group(layer: WeightedLayer, like_weight: Tensor) -> Tensor:
+    """A tensor that broadcasts against the weight, as (groups, outputs, inputs). The channel is the fastest index."""
+    groups = layer.groups if isinstance(layer, _ConvNd) else 1
+    return like_weight.expand(layer.weight.shape).movedim(1, -1).reshape(groups, len(layer.weight) // groups, -1)
+
+
+def as_weight(layer: WeightedLayer, grouped: Tensor) -> Tensor:
+    """Undoes `by_group`."""
+    outputs, channels, *kernel = layer.weight.shape
+    return grouped.reshape(outputs, *kernel, channels).movedim(-1, 1)
+
+
+def _table(layer: WeightedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The padded input with a row of channels for each place, the first row of each patch, and its others' offsets."""
+    if not isinstance(layer, _ConvNd):
+        table = x.reshape(-1, x.shape[-1])
+        return table, torch.arange(len(table)), torch.zeros(1, dtype=torch.long)
+    x = x if x.dim() == layer.weight.dim() else x[None]
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    x = F.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(1, -1)
+    rows, rank = torch.arange(x.shape[:-1].numel()).view(x.shape[:-1]), x.dim() - 2
+    for dim, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        rows = rows.unfold(1 + dim, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    corners = rows[(..., *[0] * rank)].flatten()
+    return x.reshape(-1, x.shape[-1]).contiguous(), corners, rows[(0,) * (rank + 1)].flatten() if len(corners) else corners

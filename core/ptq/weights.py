@@ -1,0 +1,137 @@
+"""Chooses a layer's quantized weights so that its output stays close to the float model's."""
+
+import copy
+import os
+import torch
+from torch import Tensor
+
+from core.nn.weighted import WeightedLayer
+from core.ptq import lattice
+from core.ptq.moments import Moments, as_weight, by_group
+from core.quant import AbsMax, MinMax
+from core.quant.quantizers import FollowingQuantizer, TrackingQuantizer
+from core.tensor import Grid
+from core.tensor.grid import snap
+from core.tensor.quant_tensor import exact
+
+_MIN_DAMPING = 0.002
+_TYPICAL_SHARE = 0.3  # of the damping, the part that goes by all inputs' mean variance and not by each one's own
+# Multiples of a learned scale that are tried, for layers that take at most this many products for each try.
+_FACTORS = (0.8, 0.9, 1.1, 1.25)
+_SEARCH_LIMIT = 1 << 29
+# Where to leave a float weight, in steps from its grid point, so that noise cannot change its code.
+_INSIDE = {"floor": lambda x: 0.25, "ceil": lambda x: -0.25, "to_zero": lambda x: 0.25 * x.sign()}
+
+
+def choose_weights(layer: WeightedLayer, moments: Moments, input_grid: Grid | None, refits: bool) -> None:
+    """Changes the weight in place, unless that would raise the error. With `refits`, a learned scale may change too."""
+    quantizer = layer.weight_quant
+    assert quantizer is not None
+    problem, state = _Problem(layer, moments, input_grid), copy.deepcopy(quantizer.state_dict())
+    before = problem.current_cost()
+    if refits and isinstance(quantizer, TrackingQuantizer):
+        problem.search_scale(quantizer)
+    layer.weight.copy_(problem.solve())
+    if not problem.current_cost() <= before:  # a scale that follows the weights can move too far
+        layer.weight.copy_(problem.original)
+        quantizer.load_state_dict(state)
+
+
+class _Problem:
+    """Weights are held as (groups, inputs, outputs), with the inputs that vary most at the end.
+
+    The cost of `w` is `(w - target)' matrix (w - target)`: the squared error of the output, plus a pull toward the
+    float weights. `target` also makes up for the error that the layer's input already has.
+    """
+
+    def __init__(self, layer: WeightedLayer, moments: Moments, input_grid: Grid | None) -> None:
+        self._layer, self._input_grid = layer, input_grid
+        self._matrix, self._order = _damped(moments)
+        self._factor = torch.linalg.cholesky(self._matrix, upper=True)
+        self.original = as_weight(layer, moments.weight)
+        correction = torch.cholesky_solve(_sorted(moments.cross.mT, self._order), self._factor, upper=True)
+        self._target = self._arranged(self.original) + correction
+
+    def current_cost(self) -> Tensor:
+        weight = exact(self._layer.quant_weight(self._input_grid))
+        return lattice.cost(self._arranged(weight), self._target, self._matrix).sum()
+
+    def search_scale(self, quantizer: TrackingQuantizer) -> None:
+        importance = self._matrix.diagonal(dim1=1, dim2=2)[..., None].expand_as(self._target)
+        quantizer.refit(self._restored(self._target), self._restored(importance / importance.mean((1, 2), keepdim=True)))
+        if self._target.numel() * self._target.shape[1] > _SEARCH_LIMIT or os.environ.get("S")=="0":
+            return
+        start, costs = quantizer.scale.clone(), []
+        factors = start.new_tensor([1.0, *((0.5, 2.0) if quantizer.form.power_of_two else _FACTORS)])
+        for factor in factors:
+            quantizer.scale.copy_(start * factor)
+            result = lattice.nearest_in_turn(self._target, self._factor, self._rounder()[0])
+            costs.append(lattice.cost(result, self._target, self._matrix).view(len(start), -1).sum(1))
+        quantizer.scale.copy_(start * factors[torch.stack(costs).argmin(0)])
+
+    def solve(self) -> Tensor:
+        """Float weights that the quantizer rounds to the best codes found."""
+        rounded, grid, low, high = self._rounder()
+        result = lattice.nearest_in_turn(self._target, self._factor, rounded)
+        for _ in range(3 if self._target.numel() * self._target.shape[1] <= _SEARCH_LIMIT else 1):
+            lattice.refine(result, self._target, self._matrix, rounded)
+        weight = self._restored(result)
+        if grid.kind == "int" and grid.rounding in _INSIDE:
+            weight = weight + _INSIDE[grid.rounding](weight) * grid.scale
+        return weight.clamp(low, high)
+
+    def _rounder(self) -> tuple[lattice.Rounder, Grid, Tensor, Tensor]:
+        grid = self._layer.quant_weight(self._input_grid).grid
+        low, high = _bounds(self._layer, self.original)
+        scale, lowest, highest = map(self._arranged, (grid.scale, snap(low, grid), snap(high, grid)))
+
+        def rounded(x: Tensor, index: int) -> Tensor:
+            step = scale[:, index]
+            x = torch.where(x >= 0, step, -step) if grid.kind == "binary" else (x / step).round_().mul_(step)
+            return x.clamp_(lowest[:, index], highest[:, index])
+
+        return rounded, grid, low, high
+
+    def _arranged(self, like_weight: Tensor) -> Tensor:
+        return _sorted(by_group(self._layer, like_weight).mT, self._order)
+
+    def _restored(self, arranged: Tensor) -> Tensor:
+        return as_weight(self._layer, _sorted(arranged, self._order.argsort()).mT)
+
+
+def _damped(moments: Moments) -> tuple[Tensor, Tensor]:
+    """The matrix of costs with its inputs sorted by their variance, and their order.
+
+    The damping grows where there are few patches for each input, since the result would fit those and nothing else.
+    """
+    variance = moments.gram.diagonal(dim1=1, dim2=2).clamp(min=0)
+    typical = variance.mean(1, keepdim=True)
+    typical = torch.where(typical > 0, typical, 1.0)  # inputs that were never seen to vary keep their weights
+    ratio = variance.shape[1] / moments.count
+    share = _MIN_DAMPING + min(float(os.environ.get("C",3)) * ratio**2, float(os.environ.get("CAP",1.5)))
+    order = variance.argsort(stable=True)
+    matrix = _sorted(_sorted(moments.gram, order).mT, order)
+    matrix.diagonal(dim1=1, dim2=2).add_(share * variance.gather(1, order).lerp(typical, _TYPICAL_SHARE))
+    return matrix, order
+
+
+def _sorted(x: Tensor, order: Tensor) -> Tensor:
+    """Each group's rows in its own order."""
+    starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+    return x.flatten(0, 1).contiguous().index_select(0, (order + starts).flatten()).view(x.shape)
+
+
+def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The range of each float weight. A scale that follows the extremes stays if they do."""
+    quantizer = layer.weight_quant
+    if not isinstance(quantizer, FollowingQuantizer) or not isinstance(quantizer.rule, AbsMax | MinMax):
+        return torch.full_like(weight, -torch.inf), torch.full_like(weight, torch.inf)
+    rows = quantizer.form.rows(weight)
+    smallest, largest = rows.min(1, keepdim=True), rows.max(1, keepdim=True)
+    if quantizer.form.symmetric:
+        largest = rows.abs().max(1, keepdim=True)
+        low, high, extremes = -largest.values, largest.values, largest.indices
+    else:
+        low, high, extremes = smallest.values, largest.values, torch.cat([smallest.indices, largest.indices], 1)
+    low, high = (bound.expand_as(rows).scatter(1, extremes, rows.gather(1, extremes)) for bound in (low, high))
+    return low.reshape(weight.shape), high.reshape(weight.shape)

@@ -1,0 +1,65 @@
+"""What a target wants of a float model that is quantized for it."""
+
+import attrs
+
+from core._options import require, strict_options
+from core.quant.scale_rules import Learned
+from core.quant.specs import Binary, Int, IntBias, Spec
+
+# From here up, clipping a weight gains next to nothing.
+_WIDE_WEIGHT_BITS = 7
+
+
+@strict_options
+@attrs.frozen(kw_only=True)
+class Recipe:
+    """Tells `core.quantize` which formats to use, where quantizers go and which tensors share a scale.
+
+    Under every recipe, the weights and the input of each convolution and linear layer are quantized.
+
+    Attributes:
+        weight: The weights' spec, whose `bits` the caller's replace. Below 7 bits, `scale=None` means `Learned()`.
+        activation: The same for activations. With `signed=None`, a tensor that is never negative is unsigned, and has
+            no zero point.
+        bias: The spec of a bias whose layer has quantized weights and one input scale, or None.
+        fold_batch_norm: Whether a batch norm becomes part of the layer before it, wherever that is the same.
+        quantize_conv_output: Whether each convolution's result is quantized, after its ReLU if it has one.
+        share_add_scale: Whether the two inputs of a sum are put on one grid.
+        share_cat_scale: The same for the inputs of `cat`.
+        integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
+            and all readers of a quantized tensor get the quantized values.
+    """
+
+    weight: Int = attrs.field(default=Int(8, per_channel=True))
+    activation: Int = attrs.field(default=Int(8))
+    bias: Spec | None = attrs.field(default=IntBias())
+    fold_batch_norm: bool = True
+    quantize_conv_output: bool = False
+    share_add_scale: bool = False
+    share_cat_scale: bool = False
+    integer_only: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        for option, value in attrs.asdict(self, recurse=False).items():
+            if option in ("weight", "activation"):
+                require(isinstance(value, Int), self, option, value, "an `Int` spec")
+            elif option == "bias":
+                require(value is None or isinstance(value, Spec), self, option, value, "a spec or None")
+            else:
+                require(isinstance(value, bool), self, option, value, "True or False")
+
+    def weight_spec(self, bits: int) -> Spec:
+        """The spec for weights of this width. One bit is `Binary`."""
+        like = self.weight
+        if bits == 1:
+            return Binary(per_channel=like.per_channel, power_of_two=like.power_of_two)
+        return attrs.evolve(like, bits=bits, scale=like.scale or (Learned() if bits < _WIDE_WEIGHT_BITS else None))
+
+    def activation_spec(self, bits: int, signed: bool) -> Spec:
+        """The spec for an activation of this width. `signed` says whether it can be negative."""
+        like = self.activation
+        if not signed and like.signed is None:
+            return attrs.evolve(like, bits=bits, signed=False, symmetric=True)
+        if bits == 1:
+            return Binary(scale=like.scale or Learned(), power_of_two=like.power_of_two)
+        return attrs.evolve(like, bits=bits)

@@ -1,0 +1,155 @@
+"""Quantizes a float model for a target."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from torch import fx, nn
+
+from core._options import is_whole, require
+from core.backend import BaseManager
+from core.backend.report import raise_errors
+from core.errors import ConfigError, TraceError, UnsupportedError, warn
+from core.graph.assembly import Program, assemble
+from core.graph.examples import remember_inputs
+from core.graph.inputs import Inputs, example_call, unwrap
+from core.graph.isolation import eval_copy, isolated
+from core.graph.rewrites.attention import with_open_attention
+from core.graph.rewrites.editor import Editor
+from core.graph.rewrites.folding import fold_batch_norms
+from core.graph.rewrites.functional import convert_functions
+from core.graph.rewrites.placement import Placement
+from core.graph.rewrites.weights import convert_weighted
+from core.graph.tracing import checked_program, skeleton_copy
+from core.nn import QuantLayer
+from core.nn.layer import Quant
+from core.nn.weighted import WeightedLayer
+from core.quant import Quantizer, Recipe
+from core.tensor.quant_tensor import grid_of
+from core.workflow.catalog import manager_for
+from core.workflow.overrides import assign, chosen_slots
+
+
+def quantize(
+    model: nn.Module,
+    target: str | type[BaseManager],
+    example: Any,
+    *,
+    weight_bits: int = 8,
+    act_bits: int = 8,
+    overrides: Mapping[str, Quant] | None = None,
+    fold_batch_norm: bool | None = None,
+    check: bool = True,
+) -> fx.GraphModule:
+    """A new, trainable model that `target` can run. Give it scales with `ptq.optimize`, `calibrate` or training.
+
+    Args:
+        model: A float model. It is left as it was.
+        target: A name from `core.targets()`, or a manager class.
+        example: A tensor, a tuple of arguments or a dict of keywords. The result takes these arguments.
+        weight_bits: The width of all weights.
+        act_bits: That of all activations, the input included.
+        overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
+        fold_batch_norm: Whether to fold. None leaves it to the target.
+        check: Whether to run `core.check` on the result, and raise its errors.
+
+    Raises:
+        TraceError: `forward` cannot be recorded.
+        UnsupportedError: The target cannot run the model. The message lists every such layer.
+    """
+    manager, name = manager_for(target), type(unwrap(model)).__name__
+    for option, bits in (("weight_bits", weight_bits), ("act_bits", act_bits)):
+        require(is_whole(bits) and 1 <= bits <= 32, "quantize", option, bits, "a whole number from 1 to 32")
+    if manager.recipe is None:
+        remedy = "Build the model from the layers of `core.nn`, or give the target's manager a `recipe`."
+        raise UnsupportedError(f"target '{manager.name}' does not say how to quantize a float model.", remedy, name)
+    recipe = manager.recipe
+    if fold_batch_norm is not None:
+        recipe = attrs.evolve(recipe, fold_batch_norm=fold_batch_norm)
+    for path, module in unwrap(model).named_modules():
+        if isinstance(module, QuantLayer | Quantizer):
+            raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", path or name)
+    with isolated():
+        model = with_open_attention(model)
+        editor = Editor(_program(model, example), skeleton_copy(model))
+        result = _rewritten(editor, recipe, int(weight_bits), int(act_bits), {} if overrides is None else overrides)
+        remember_inputs(result, Inputs.bind(result, *example_call(example)))
+    if editor.program.eval_only:
+        result.eval()
+    if check:
+        raise_errors(manager.check(result, example))
+    _warn_of(editor)
+    return result
+
+
+def _program(model: nn.Module, example: Any) -> Program:
+    """A model whose training code cannot be recorded can still be calibrated and deployed."""
+    try:
+        return checked_program(model, example, (False, True))
+    except TraceError as error:
+        program = checked_program(model, example, (False,))
+        program.eval_only = f"`{error.layer}` cannot be recorded: {error.cause}"
+        return program
+
+
+def _rewritten(editor: Editor, recipe: Recipe, weight_bits: int, act_bits: int, overrides: Any) -> fx.GraphModule:
+    convert_weighted(editor)
+    convert_functions(editor)
+    if recipe.fold_batch_norm:
+        fold_batch_norms(editor)
+    layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
+    if not layers:
+        found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
+        remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode."
+        raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
+    shared: dict[int, Quant] = {}  # tied weights stay equal when quantized
+    for layer in layers:
+        layer.weight_quant = shared.get(id(layer.weight), recipe.weight_spec(weight_bits))  # type: ignore[assignment]
+        layer.bias_quant = None if layer.bias is None else recipe.bias  # type: ignore[assignment]
+        shared[id(layer.weight)] = layer.weight_quant
+    placement = Placement(editor, recipe, act_bits)
+    placement.place()
+    result = assemble(editor.program, editor.root)
+    chosen = chosen_slots(result, overrides)
+    for slot, (name, quant) in chosen.items():
+        assign(slot, name, quant, slot in placement.unsigned)
+    for layer in _without_accumulator_grid(result, editor.program.example):
+        if (layer, "bias_quant") not in chosen:
+            layer.bias_quant = None
+    return result
+
+
+def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[WeightedLayer]:
+    """The layers whose bias must stay float: at some call, the weights or the input have no scale that fits."""
+    copy, lacking = eval_copy(model), []
+    pairs = zip(copy.modules(), model.modules(), strict=True)
+    originals = {twin: layer for twin, layer in pairs if isinstance(layer, WeightedLayer)}
+
+    def note(layer: Any, args: tuple[Any, ...]) -> None:
+        grid = grid_of(args[0] if layer.input_quant is None else layer.input_quant(args[0]))
+        if grid is None or not grid.per_tensor or originals[layer].weight_quant is None:
+            lacking.append(originals[layer])
+
+    for twin in originals:
+        twin.weight_quant = twin.bias_quant = None  # type: ignore[assignment]
+        twin.register_forward_pre_hook(note)
+    with contextlib.ExitStack() as stack:
+        for module in copy.modules():
+            if isinstance(module, Quantizer):
+                stack.enter_context(module.calibrating())
+        example.cloned().call(copy)
+    return lacking
+
+
+def _warn_of(editor: Editor) -> None:
+    name = editor.program.name
+    if names := ", ".join(dict.fromkeys(editor.left_in_float)):
+        remedy = "Write them with `Conv1d`, `Conv2d` and `Linear` layers if they should be quantized."
+        warn(f"the weights of {names} stay in float, as there is no quantized layer for them.", remedy, name)
+    if names := ", ".join(dict.fromkeys(editor.frozen)):
+        cause = f"the weights of {names} are computed, as under pruning or `weight_norm`, and are now plain parameters."
+        warn(cause, "To keep that constraint in further training, apply it to the result again.", name)
+    if cause := editor.program.eval_only or "":
+        remedy = "It can be calibrated and exported. To train it, switch that code off in the model's settings."
+        warn(f"the result runs only in eval mode, since in training {cause}", remedy, name)

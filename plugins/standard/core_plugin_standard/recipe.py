@@ -1,0 +1,13 @@
+"""What `core.quantize` builds for ONNX Runtime.
+
+Its convolution kernel takes and gives 8-bit codes, and has no room for a batch norm. A scale for each output channel
+and an activation's zero point cost it nothing. Its sums and concatenations rescale their inputs.
+"""
+
+from core.quant import Int, Recipe
+
+RECIPE = Recipe(
+    weight=Int(8, per_channel=True, narrow=False),
+    activation=Int(8, symmetric=False),
+    quantize_conv_output=True,
+)

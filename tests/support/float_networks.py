@@ -1,0 +1,55 @@
+"""Float models, written as users write them."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def settled(model):
+    """In eval mode, with batch norms whose statistics and gains are far from their defaults."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is not None:
+            layer.running_mean.normal_(0, 0.2)
+            layer.running_var.uniform_(0.3, 1.5)
+            if layer.affine:
+                layer.weight.data.uniform_(0.5, 1.5)[0] *= -1
+                layer.bias.data.normal_(0, 0.2)
+    return model.eval()
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU(inplace=True)
+        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        y += self.skip(x)
+        return self.relu(y)
+
+
+class Residual(nn.Module):
+    """For `images`: residual sums, a concatenation, functional calls, ReLU6 and dropout, in 9 layers with weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(2, 4, 3, padding=1)
+        self.blocks = nn.Sequential(Block(4, 4), Block(4, 6))
+        self.left, self.right = nn.Conv2d(6, 3, 1), nn.Conv2d(6, 6, 1, groups=6)
+        self.fc = nn.Linear(9, 5)
+
+    def forward(self, x):
+        x = F.max_pool2d(F.relu(self.stem(x)), 2, 1)
+        x = self.blocks(x)
+        x = torch.cat([self.left(x).relu(), F.relu6(self.right(x))], dim=1)
+        x = F.avg_pool2d(x, 4).view(x.size(0), -1)
+        return self.fc(F.dropout(x, 0.1, self.training))
+
+
+def smooth_images(count, channels=2, size=6):
+    """Neighbours are alike, and so are the channels, as in photographs."""
+    coarse = F.interpolate(torch.randn(count, 1, 3, 3), size, mode="bilinear")
+    return coarse + 0.5 + 0.15 * torch.randn(count, channels, size, size)
