@@ -12,9 +12,9 @@ demo: $(DEMO)/installed
 test: $(TOX)/installed
 	$(TOX)/bin/tox run $(TOX_ARGS)
 
-# These need more than Python: git, and qemu-x86_64 on an x86-64 machine.
+# These need git, qemu-x86_64 on an x86-64 machine, and several GB of downloads.
 test-extra: $(TOX)/installed
-	$(TOX)/bin/tox run -e git-install,no-vnni
+	$(TOX)/bin/tox run -e git-install,no-vnni,models
 
 clean:
 	rm -rf .venvs .tox digits.onnx

@@ -112,20 +112,7 @@ class BaseManager(ABC):
     @classmethod
     def check(cls, model: nn.Module, example: Any = None, **options: Any) -> Report:
         """See `core.check`."""
-        manager = cls(**options)
-        problems: list[Problem] = []
-        with isolated():
-            copy, found = copy_with_example(model, example)
-            try:
-                prepared, lowered, report = manager._lower(copy, found, provisional=True)
-                problems += report.problems
-                if lowered is not None:  # only a rehearsal shows whether the ordinary operators come out right
-                    problems += manager._build(prepared, lowered, report, verify=True).report.problems
-            except PluginError:
-                raise
-            except CoreError as error:
-                problems.append(Problem(error.layer or type(copy).__name__, error.cause, error.remedy))
-        return Report(cls.name, problems)
+        return cls(**options)._check(model, example, rehearse=True)
 
     @classmethod
     def export(
@@ -163,6 +150,22 @@ class BaseManager(ABC):
     @functools.cached_property
     def _registry(self) -> Registry:
         return Registry(type(self))
+
+    def _check(self, model: nn.Module, example: Any, rehearse: bool) -> Report:
+        """Only a rehearsal of the export shows whether the ordinary operators come out right."""
+        problems: list[Problem] = []
+        with isolated():
+            copy, found = copy_with_example(model, example)
+            try:
+                prepared, lowered, report = self._lower(copy, found, provisional=True)
+                problems += report.problems
+                if lowered is not None and rehearse:
+                    problems += self._build(prepared, lowered, report, verify=True).report.problems
+            except PluginError:
+                raise
+            except CoreError as error:
+                problems.append(Problem(error.layer or type(copy).__name__, error.cause, error.remedy))
+        return Report(self.name, problems)
 
     def _lower(
         self, copy: nn.Module, example: Example, provisional: bool

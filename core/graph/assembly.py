@@ -76,7 +76,9 @@ class _Writer:
         given = example.tree.join(example.tensors)
         parameters = [p for p in example.signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         last = max((index for index, p in enumerate(parameters) if p.name in given), default=-1)
-        defaults = {p.name: p.default for p in parameters[: last + 1] if p.kind is not p.VAR_POSITIONAL or p.name in given}
+        defaults = {
+            p.name: p.default for p in parameters[: last + 1] if p.kind is not p.VAR_POSITIONAL or p.name in given
+        }
         defaults |= {name: None for name in given if name not in defaults}
         nodes, has_default = {}, False
         for name, default in defaults.items():
@@ -90,7 +92,9 @@ class _Writer:
         tensors = [tensor for name, value in given.items() for tensor in self._unpack(nodes[name], name, value)]
         for (index, dim), line in program.fixed_sizes.items():
             size = example.tensors[index].size(dim)
-            self._call(runtime.expect_size, tensors[index], example.tree.names[index], dim, size, line).meta["line"] = line
+            self._call(runtime.expect_size, tensors[index], example.tree.names[index], dim, size, line).meta["line"] = (
+                line
+            )
         if program.eval_only:
             self._call(runtime.expect_eval, self._flag(""), program.eval_only)
         return tensors
@@ -105,7 +109,8 @@ class _Writer:
                 if isinstance(key, pytree.GetAttrKey):
                     part = self._call(getattr, part, key.name)
                 else:
-                    part = self._call(operator.getitem, part, key.idx if isinstance(key, pytree.SequenceKey) else key.key)  # type: ignore[attr-defined]
+                    index = key.idx if isinstance(key, pytree.SequenceKey) else key.key  # type: ignore[attr-defined]
+                    part = self._call(operator.getitem, part, index)
             if isinstance(leaf, Tensor):
                 self._call(runtime.expect_tensor, part, name + pytree.keystr(path), leaf.dim())
                 tensors.append(part)
@@ -124,7 +129,7 @@ class _Writer:
             compare, left, right, outcome = args
             target, args = runtime.expect, (left, function_name(compare), right, outcome, node.meta["line"])  # type: ignore[arg-type]
         elif isinstance(target, functools.partial):
-            target, args = target.func, (*target.args, *args)
+            args, target = (*target.args, *args), target.func
         elif callable(target):
             op, target, args = _as_written(target, args)
         args, kwargs = map_leaves(self._argument, (args, kwargs))

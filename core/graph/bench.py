@@ -79,7 +79,9 @@ class Bench:
         with self._fresh(module, training):
             # A GraphModule's own `__call__` prints the errors that are expected here.
             result = inputs.cloned().call(module if module is self.model else module.forward)
-            return [x.clone() if isinstance(x, Tensor) else x for x in map(plain, contents((result, *self.model.buffers())))]
+            return [
+                x.clone() if isinstance(x, Tensor) else x for x in map(plain, contents((result, *self.model.buffers())))
+            ]
 
     def _record(self, inputs: Inputs, training: bool) -> TrainingRecorder:
         def is_whole(module: nn.Module) -> bool:

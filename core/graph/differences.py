@@ -51,10 +51,10 @@ def restore_size(graph: fx.Graph, other: fx.Graph, source: fx.Node, dim: int, si
             if type(value) is not int or value == 0 or value % size or counterpart != value // size * other_size:
                 return value
             read = graph.call_function(Tensor.size, (source, dim))
-            read.meta.update(is_size=True, restored=True)
+            read.meta.update(is_size=True, restored=dim)
             if value != size:
                 read = graph.call_function(operator.mul, (read, value // size))
-                read.meta["restored"] = True
+                read.meta["restored"] = dim
             return read
 
         with graph.inserting_before(node):

@@ -6,7 +6,7 @@ of `training` at which it runs.
 """
 
 import difflib
-import os
+import itertools
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
@@ -110,7 +110,8 @@ def _assign_flags(graph: fx.Graph, switches: Collection[str]) -> None:
                     group.append(other)
         placed = [node for node in group if "scope" in node.meta]
         scopes = [node.meta["scope"].split(".") for node in [x for x in placed if "only" in x.meta] or placed]
-        path = ".".join(os.path.commonprefix(scopes))
+        shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
+        path = ".".join(names[0] for names in shared)
         while path and path not in switches:
             path = path.rpartition(".")[0]
         for node in group:

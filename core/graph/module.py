@@ -118,7 +118,8 @@ class TracedModule(_Indexed, fx.GraphModule):
     def __copy__(self) -> Self:
         _, arguments, state = self.__reduce__()
         result: Self = _blank(*arguments)  # type: ignore[assignment]
-        result.__setstate__(state)
+        attributes = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in state[0].items()}
+        result.__setstate__((attributes, state[1]))
         return result
 
 

@@ -1,8 +1,8 @@
 """Records the torch calls of one run as an fx graph without side effects.
 
 Nodes hold plain values: a QuantTensor and its `value` are one node. In-place calls are recorded in their out-of-place
-form. `meta` holds a node's `name` for users, the model's `line` and the path of the running module as `scope`; a layer's
-node holds the `layer`, and a constant's its `value`. `marks` holds the names that `mark` gave to a node.
+form. `meta` holds a node's `name` for users, the model's `line` and the path of the running module as `scope`; a
+layer's node holds the `layer`, and a constant's its `value`. `marks` holds the names that `mark` gave to a node.
 """
 
 import contextlib
@@ -241,7 +241,7 @@ class Recorder(TorchFunctionMode):
 def function_name(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
     if name == "__get__" and isinstance(function.__self__, property):  # type: ignore[attr-defined]
-        return str(function.__self__.fget.__name__)  # type: ignore[attr-defined]
+        return function_name(function.__self__.fget)  # type: ignore[attr-defined, arg-type]
     return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
 
 

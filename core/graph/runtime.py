@@ -39,7 +39,9 @@ def expect_size(x: Tensor, name: str, dim: int, size: int, line: str) -> None:
 def expect_tensor(x: Any, name: str, rank: int) -> None:
     if not isinstance(x, Tensor) or x.dim() != rank:
         given = f"{x.dim()} dimensions" if isinstance(x, Tensor) else repr(x) if x is None else f"a {type(x).__name__}"
-        raise GuardError(f"the model was traced with a tensor of {rank} dimensions, but got {given}.", _TRACE_AGAIN, name)
+        raise GuardError(
+            f"the model was traced with a tensor of {rank} dimensions, but got {given}.", _TRACE_AGAIN, name
+        )
 
 
 def expect_constant(given: Any, name: str, value: Any) -> None:

@@ -5,6 +5,7 @@ import functools
 from collections import defaultdict
 
 import torch
+from torch import fx
 
 from core.errors import TraceError
 from core.graph.assembly import Program
@@ -25,8 +26,11 @@ def generalize(program: Program, bench: Bench) -> None:
     """Afterwards, the program equals the model or raises at each size that was tried."""
     example = program.example
     batch = tuple((index, 0) for index, flag in enumerate(example.batched) if flag)
-    outliner = functools.cache(lambda: Bench(without_hooks(bench.model), bench.name, bench.modes))
+    outliner = _Outliner(bench, example)
+    settled: set[tuple[int, int]] = set()
     for dims in [batch] * bool(batch) + _other_dims(example, batch) * program.reads_sizes:
+        if settled.issuperset(dims):
+            continue
         size = example.tensors[dims[0][0]].size(dims[0][1])
         sizes = [n for n in (3, 2) if n != size] if dims == batch else [2 * size, size + 1]
         tried = [_try_size(program, bench, dims, n) for n in sizes[: 1 + program.reads_sizes]]
@@ -35,9 +39,11 @@ def generalize(program: Program, bench: Bench) -> None:
             _waive_guards_at_one(program, bench)
             line = found if isinstance(found := _try_size(program, bench, dims, 1), str) else None
         if line is None and program.reads_sizes and set(tried) != {Outcome.GUARDED}:
-            line = _baked_line_far_off(program, outliner(), dims, LARGE_SIZE if dims == batch else size * _GROWTH)
+            line = outliner.baked_line(program, dims, LARGE_SIZE if dims == batch else size * _GROWTH)
         if line is not None:
             program.fixed_sizes.update(dict.fromkeys(dims, line))
+        if set(tried) != {Outcome.REFUSED}:
+            settled.update(dims)
 
 
 def _other_dims(example: Inputs, batch: Dims) -> list[Dims]:
@@ -75,17 +81,35 @@ def _try_size(program: Program, bench: Bench, dims: Dims, size: int) -> Outcome 
     return line_near(first_difference(program.graph, other) or node or program.graph.output_node())
 
 
-def _baked_line_far_off(program: Program, outliner: Bench, dims: Dims, large: int) -> str | None:
-    """`len(x) > 64` and `range(0, n, 64)` leave no guard, and show only at a size that would be slow to run."""
-    (index, dim), example = dims[0], program.example
-    sizes = example.tensors[index].size(dim), large
-    is_restored = any("restored" in node.meta for node in program.graph.nodes)
-    # The model may need real data, or refuse the size. That says nothing against the recording.
-    with contextlib.suppress(Exception), quiet("torch._subclasses"):
-        far, near = (outliner.record(inputs).graph for inputs in outlines(example, dims, reversed(sizes)))
-        if node := first_difference(near, far, sizes if is_restored else None):
-            return line_near(node)
-    return None
+class _Outliner:
+    """`len(x) > 64` and `range(0, n, 64)` leave no guard, and show only at a size that would be slow to run.
+
+    So eval mode is recorded there on shapes without data.
+    """
+
+    def __init__(self, bench: Bench, example: Inputs) -> None:
+        self._original, self._example = bench, example
+
+    def baked_line(self, program: Program, dims: Dims, large: int) -> str | None:
+        size = self._example.tensors[dims[0][0]].size(dims[0][1])
+        is_restored = any(node.meta.get("restored") == dims[0][1] for node in program.graph.nodes)
+        # The model may need real data, or refuse the size. That says nothing against the recording.
+        with contextlib.suppress(Exception), quiet("torch._subclasses"):
+            far = self._record(dims, large)
+            if node := first_difference(self._near, far, (size, large) if is_restored else None):
+                return line_near(node)
+        return None
+
+    def _record(self, dims: Dims, size: int) -> fx.Graph:
+        return self._bench.record(*outlines(self._example, dims, [size])).graph
+
+    @functools.cached_property
+    def _near(self) -> fx.Graph:
+        return self._record((), 0)
+
+    @functools.cached_property
+    def _bench(self) -> Bench:
+        return Bench(without_hooks(self._original.model), self._original.name, (False,))
 
 
 def _waive_guards_at_one(program: Program, bench: Bench) -> None:

@@ -25,7 +25,6 @@ from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact
 
 
-
 class TrainingRecorder(Recorder):
     """Run it with gradients on."""
 
@@ -75,7 +74,9 @@ class TrainingRecorder(Recorder):
         if frame := self._functions.frame():
             return self._inside_function(frame, run(function, *map_leaves(wrappers.unwrap, (args, kwargs))))
         self._follow_gradient_mode()
-        if name == "__set__" or any(isinstance(x, Tensor) and self._keeps_changes_to(x) for x in leaves(kwargs.get("out"))):
+        if name == "__set__" or any(
+            isinstance(x, Tensor) and self._keeps_changes_to(x) for x in leaves(kwargs.get("out"))
+        ):
             raise self.error("it assigns to a tensor's attribute, or to a buffer through `out=`", "Use `copy_`.")
         last, draws = self._last_node(), torch.get_rng_state()
         result = super()._record(function, args, kwargs)
@@ -132,11 +133,12 @@ class TrainingRecorder(Recorder):
         name = function_name(function)
         if isinstance(result, torch.device) and name == "device":
             self._devices[id(result)] = result, self._add("call_function", function, args, kwargs, name)
-        elif name in VALUE_READS:
-            if not self.in_hook:  # of a buffer, or of a tensor made from sizes
-                function = Tensor.tolist if isinstance(result, np.ndarray) else function
-                read = self._add("call_function", function, args, kwargs, name.strip("_"))
-                self._guard(read, result.tolist() if isinstance(result, np.ndarray) else result)
+        elif name in VALUE_READS and not self.in_hook:  # of a buffer, or of a tensor made from sizes
+            is_array = isinstance(result, np.ndarray)
+            if is_array:
+                function, args, kwargs = Tensor.tolist, args[:1], {}
+            read = self._add("call_function", function, args, kwargs, name.strip("_"))
+            self._guard(read, result.tolist() if is_array else result)
         return super()._other_result(result, function, args, kwargs)
 
     def _guard(self, node: fx.Node, value: Any) -> None:
@@ -177,7 +179,10 @@ class TrainingRecorder(Recorder):
         if self._stopped is None:
             node = self._stopped = self._add("call_function", runtime.stop_gradients, (), {}, "no_grad")
         else:
-            node, self._stopped = self._add("call_function", runtime.resume_gradients, (self._stopped,), {}, "grad"), None
+            node, self._stopped = (
+                self._add("call_function", runtime.resume_gradients, (self._stopped,), {}, "grad"),
+                None,
+            )
         node.meta["effect"] = True
 
     def _require_torch_randomness(self) -> None:

@@ -81,7 +81,7 @@ def _recorded(function: Callable[..., Any], takes: Any, reflected: bool = False)
             return NotImplemented
         operands = (*others, self) if reflected else (self, *others)
         result = function(*map(unwrap, operands))
-        live = [x for x in operands if node_of(x) is not None]
+        live: list[Any] = [x for x in operands if node_of(x) is not None]
         if not live:
             return result
         graph, locate = live[0].node.graph, live[0].locate

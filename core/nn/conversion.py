@@ -25,7 +25,11 @@ def weighted_twin(layer: nn.Module) -> WeightedLayer | None:
     base = next((cls for cls in _TWINS if isinstance(layer, cls)), None)
     if base is None or isinstance(layer, WeightedLayer) or nn.utils.parametrize.is_parametrized(layer):
         return None
-    changed = [name for name in ("forward", "_conv_forward") if getattr(type(layer), name, None) is not getattr(base, name, None)]
+    changed = [
+        name
+        for name in ("forward", "_conv_forward")
+        if getattr(type(layer), name, None) is not getattr(base, name, None)
+    ]
     if changed or "forward" in vars(layer):
         return None
     sizes = (1, 1) if base is nn.Linear else (1, 1, 1)
@@ -41,7 +45,7 @@ def is_transposed_linear(layer: nn.Module) -> bool:
 
 def transposed_twin(weight: nn.Parameter, bias: nn.Parameter | None) -> QuantTransposedLinear:
     """`weight` has the shape (inputs, outputs). The twin's is a new parameter on the same memory."""
-    twin = QuantTransposedLinear(*weight.shape, device="meta", weight_quant=None)
+    twin = QuantTransposedLinear(weight.shape[0], weight.shape[1], device="meta", weight_quant=None)
     twin.weight, twin.bias = nn.Parameter(weight.detach().T, weight.requires_grad), bias
     return twin
 

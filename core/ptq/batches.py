@@ -70,7 +70,9 @@ def running(model: nn.Module, inputs: Inputs, index: int) -> Iterator[None]:
     except (RuntimeError, ValueError, IndexError) as error:
         shapes = ", ".join(str(tuple(x.shape)) for x in inputs.tensors)
         remedy = "Pass a list or a loader of batches that the model runs on. One pair goes in a list: `[(x, y)]`."
-        raise CalibrationError(f"it fails on batch {index}, of {shapes}: {error}", remedy, type(model).__name__) from error
+        raise CalibrationError(
+            f"it fails on batch {index}, of {shapes}: {error}", remedy, type(model).__name__
+        ) from error
 
 
 def progress_bar(items: Iterable[Any], description: str, unit: str, shown: bool, total: int | None = None) -> Any:

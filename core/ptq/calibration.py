@@ -11,6 +11,7 @@ from core.errors import warn
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, unwrap
 from core.ptq.batches import calls, count_of, progress_bar, running
+from core.ptq.headroom import Headroom
 from core.ptq.transaction import quantizers_of, transaction
 from core.quant import Quantizer
 from core.quant.quantizers import TrackingQuantizer
@@ -64,5 +65,7 @@ def calibrating(quantizers: Sequence[Quantizer], rule: ScaleRule | None = None) 
     with contextlib.ExitStack() as stack:
         for each in quantizers:
             takes_rule = isinstance(each, TrackingQuantizer) and each.is_activation
+            if takes_rule and isinstance(rule, Headroom):  # a default, which replaces no choice of the user's
+                takes_rule = bool(each.seeks_least_error)
             stack.enter_context(each.calibrating(rule) if takes_rule else each.calibrating())  # type: ignore[call-arg]
         yield

@@ -93,7 +93,9 @@ class GraphFeed(Feed):
         norm = users[0].meta.get("layer") if users else None
         if not isinstance(norm, _BatchNorm) or norm.running_mean is None:
             return None
-        is_pair = set(users) == {node for node in self._nodes if node.op == "call_module" and node.target == users[0].target}
+        is_pair = set(users) == {
+            node for node in self._nodes if node.op == "call_module" and node.target == users[0].target
+        }
         return norm if is_pair and len(users) == len(layer_calls) else None
 
 
@@ -103,7 +105,9 @@ class HookFeed(Feed):
     def __init__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         super().__init__(model, batches)
         paths = {layer: path for path, layer in model.named_modules() if isinstance(layer, WeightedLayer)}
-        self.layers = {paths[layer]: layer for index in range(len(batches)) for layer, _ in self._run(index, [*paths], False)}
+        self.layers = {
+            paths[layer]: layer for index in range(len(batches)) for layer, _ in self._run(index, [*paths], False)
+        }
 
     def inputs(self, path: str) -> Iterator[tuple[Value, Tensor]]:
         for index in range(len(self.batches)):

@@ -16,7 +16,7 @@ _BLOCK = 128
 
 
 def nearest_in_turn(target: Tensor, factor: Tensor, rounded: Rounder) -> Tensor:
-    """From the last input to the first. `target` is (groups, inputs, outputs), and `factor` the upper Cholesky factor."""
+    """From the last input to the first. `target` is (groups, inputs, outputs); `factor` is upper triangular."""
     feedback = factor / factor.diagonal(dim1=1, dim2=2)[..., None]
     result, errors = torch.empty_like(target), torch.zeros_like(target)
     for start in reversed(range(0, target.shape[1], _BLOCK)):

@@ -17,6 +17,7 @@ from core.ptq.batches import calls, count_of, first_calls, progress_bar, size_of
 from core.ptq.calibration import checked_rule, set_scales
 from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import Feed, changeable, feed_for
+from core.ptq.headroom import Headroom
 from core.ptq.moments import Moments
 from core.ptq.transaction import transaction
 from core.ptq.weights import choose_weights
@@ -48,12 +49,14 @@ def optimize(
     model, rule = unwrap(model), checked_rule(scale, "optimize")
     with _working_on(model, batches, cache_bytes) as (kept, rest):
         with contextlib.suppress(TraceError):
-            equalize_regions(model, kept, lambda items: progress_bar(items, "Equalizing", "batch", progress))
-        set_scales(model, itertools.chain(kept, rest), rule, progress, count_of(batches))
+            equalize_regions(model, kept, progress)
+        set_scales(model, itertools.chain(kept, rest), rule or Headroom(), progress, count_of(batches))
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=True)
 
 
-def equalize(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
+def equalize(
+    model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True
+) -> None:
     """Cross-layer equalization: rescales channels between layers, so that fewer of them waste a shared range.
 
     Without quantizers, the model would compute the same as before. Calibrate it afterwards. The arguments are those of
@@ -64,7 +67,7 @@ def equalize(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CAC
     """
     model = unwrap(model)
     with _working_on(model, batches, cache_bytes) as (kept, _):
-        equalize_regions(model, kept, lambda items: progress_bar(items, "Equalizing", "batch", progress))
+        equalize_regions(model, kept, progress)
 
 
 def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
@@ -100,7 +103,11 @@ def _working_on(model: nn.Module, batches: Any, cache_bytes: int) -> Iterator[tu
             cause = f"the cache holds only the first {len(kept)} batches, so only those will change its weights."
             warn(cause, "Shuffle the data, or raise `cache_bytes`.", type(model).__name__)
         device = kept[0].tensors[0].device.type
-        with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else contextlib.nullcontext():
+        with (
+            torch.autocast(device, enabled=False)
+            if torch.amp.is_autocast_available(device)
+            else contextlib.nullcontext()
+        ):
             yield kept, rest or ()
 
 

@@ -106,5 +106,9 @@ def _table(layer: WeightedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows, rank = torch.arange(x.shape[:-1].numel()).view(x.shape[:-1]), x.dim() - 2
     for dim, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         rows = rows.unfold(1 + dim, dilation * (size - 1) + 1, stride)[..., ::dilation]
-    corners = rows[(..., *[0] * rank)].flatten()
-    return x.reshape(-1, x.shape[-1]).contiguous(), corners, rows[(0,) * (rank + 1)].flatten() if len(corners) else corners
+    corners = rows.flatten(rank + 1)[..., 0].flatten()
+    return (
+        x.reshape(-1, x.shape[-1]).contiguous(),
+        corners,
+        rows[(0,) * (rank + 1)].flatten() if len(corners) else corners,
+    )

@@ -22,9 +22,8 @@ from core.tensor.nesting import leaves
 # Each gives `s * f(x)` for `s * x`, with a positive `s` for each channel.
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.Identity, nn.modules.dropout.Dropout, nn.Dropout1d, nn.Dropout2d)
 _ELEMENTWISE_FUNCTIONS = {"relu", "leaky_relu", "dropout", "dropout1d", "dropout2d", "contiguous", "clone", "detach"}
-_POOLS = {
-    f"{adaptive}{kind}_pool{dims}d": dims for adaptive in ("", "adaptive_") for kind in ("max", "avg") for dims in (1, 2)
-}
+# By name, without underscores: how many dimensions each works on.
+_POOLS = {f"{kind}pool{dims}d": dims for kind in ("max", "avg", "adaptivemax", "adaptiveavg") for dims in (1, 2)}
 _RESHAPES = {"flatten", "view", "reshape", "squeeze"}
 _WEIGHTED = (QuantConv1d, QuantConv2d, QuantLinear)
 
@@ -127,13 +126,12 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
         return after[:2] == before[:2] or after == (before[0], before[1:].numel())
     if name in ("mean", "amax", "sum"):
         dims = leaves(node.args[1:2] or node.kwargs.get("dim"))
-        return all(isinstance(dim, int) and dim % len(before) > 1 for dim in dims)
+        return bool(dims) and all(isinstance(dim, int) and dim % len(before) > 1 for dim in dims)
     if name == "pad":
         given = named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
         return given is not None and not given.get("value") and len(given["pad"]) <= 2 * (len(before) - 2)
     spelled = type(layer).__name__.removeprefix("Quant").lower() if layer is not None else name.replace("_", "")
-    dims = next((dims for pool, dims in _POOLS.items() if pool.replace("_", "") == spelled), None)
-    return spelled in ("upsample", "interpolate") or dims == len(before) - 2
+    return spelled in ("upsample", "interpolate") or _POOLS.get(spelled) == len(before) - 2
 
 
 def _adapts(quantizer: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,8 @@ from core.tensor.quant_tensor import exact, plain
 class Route:
     """The graph of a live model for inputs of one shape. Its layers share the model's tensors and quantizers.
 
-    Raises `TraceError` if the model cannot be recorded.
+    A layer's node has `meta["turn"]`, which counts that layer's calls. Raises `TraceError` if the model cannot be
+    recorded.
     """
 
     def __init__(self, model: nn.Module, inputs: Inputs, is_replayed: bool) -> None:
@@ -37,11 +39,15 @@ class Route:
             recorder, result = listen(Recorder, model, inputs, lambda x: is_leaf(x, ()) or is_scripted(x))
             outputs = [x for x in map(plain, contents(result)) if isinstance(x, Tensor)]
             recorder.output(outputs)
-            self.graph, self.reads_sizes = recorder.graph, recorder.reads_sizes
+            self.graph, self.reads_sizes, self.example = recorder.graph, recorder.reads_sizes, inputs
             prune(self.graph)
             detach_layers(self.graph)
             self.nodes = [node for node in self.graph.nodes if node.op != "placeholder"]
             self.last_use = {source: index for index, node in enumerate(self.nodes) for source in node.all_input_nodes}
+            turns: Counter[Any] = Counter()
+            for node in self.graph.find_nodes(op="call_module"):
+                turns[node.target] += 1
+                node.meta["turn"] = turns[node.target]
             if is_replayed:
                 others = inputs.replace([x.flip(-1) if x.dim() else x for x in inputs.tensors])
                 expected = [x for x in map(plain, contents(others.cloned().call(model))) if isinstance(x, Tensor)]

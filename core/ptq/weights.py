@@ -1,7 +1,7 @@
 """Chooses a layer's quantized weights so that its output stays close to the float model's."""
 
 import copy
-import os
+
 import torch
 from torch import Tensor
 
@@ -14,11 +14,12 @@ from core.tensor import Grid
 from core.tensor.grid import snap
 from core.tensor.quant_tensor import exact
 
-_MIN_DAMPING = 0.002
+# The pull toward the float weights, as a share of each input's variance.
+_MIN_DAMPING, _DAMPING_GROWTH, _MAX_DAMPING = 0.002, 3.0, 1.5
 _TYPICAL_SHARE = 0.3  # of the damping, the part that goes by all inputs' mean variance and not by each one's own
-# Multiples of a learned scale that are tried, for layers that take at most this many products for each try.
+# A layer that takes at most this many products for a pass gets more passes, and tries these multiples of its scale.
+_SMALL_LAYER = 1 << 28
 _FACTORS = (0.8, 0.9, 1.1, 1.25)
-_SEARCH_LIMIT = 1 << 29
 # Where to leave a float weight, in steps from its grid point, so that noise cannot change its code.
 _INSIDE = {"floor": lambda x: 0.25, "ceil": lambda x: -0.25, "to_zero": lambda x: 0.25 * x.sign()}
 
@@ -51,6 +52,7 @@ class _Problem:
         self.original = as_weight(layer, moments.weight)
         correction = torch.cholesky_solve(_sorted(moments.cross.mT, self._order), self._factor, upper=True)
         self._target = self._arranged(self.original) + correction
+        self._is_small = self._target.numel() * self._target.shape[1] <= _SMALL_LAYER
 
     def current_cost(self) -> Tensor:
         weight = exact(self._layer.quant_weight(self._input_grid))
@@ -58,8 +60,10 @@ class _Problem:
 
     def search_scale(self, quantizer: TrackingQuantizer) -> None:
         importance = self._matrix.diagonal(dim1=1, dim2=2)[..., None].expand_as(self._target)
-        quantizer.refit(self._restored(self._target), self._restored(importance / importance.mean((1, 2), keepdim=True)))
-        if self._target.numel() * self._target.shape[1] > _SEARCH_LIMIT or os.environ.get("S")=="0":
+        quantizer.refit(
+            self._restored(self._target), self._restored(importance / importance.mean((1, 2), keepdim=True))
+        )
+        if not self._is_small:
             return
         start, costs = quantizer.scale.clone(), []
         factors = start.new_tensor([1.0, *((0.5, 2.0) if quantizer.form.power_of_two else _FACTORS)])
@@ -73,7 +77,7 @@ class _Problem:
         """Float weights that the quantizer rounds to the best codes found."""
         rounded, grid, low, high = self._rounder()
         result = lattice.nearest_in_turn(self._target, self._factor, rounded)
-        for _ in range(3 if self._target.numel() * self._target.shape[1] <= _SEARCH_LIMIT else 1):
+        for _ in range(3 if self._is_small else 1):
             lattice.refine(result, self._target, self._matrix, rounded)
         weight = self._restored(result)
         if grid.kind == "int" and grid.rounding in _INSIDE:
@@ -108,7 +112,7 @@ def _damped(moments: Moments) -> tuple[Tensor, Tensor]:
     typical = variance.mean(1, keepdim=True)
     typical = torch.where(typical > 0, typical, 1.0)  # inputs that were never seen to vary keep their weights
     ratio = variance.shape[1] / moments.count
-    share = _MIN_DAMPING + min(float(os.environ.get("C",3)) * ratio**2, float(os.environ.get("CAP",1.5)))
+    share = _MIN_DAMPING + min(_DAMPING_GROWTH * ratio**2, _MAX_DAMPING)
     order = variance.argsort(stable=True)
     matrix = _sorted(_sorted(moments.gram, order).mT, order)
     matrix.diagonal(dim1=1, dim2=2).add_(share * variance.gather(1, order).lerp(typical, _TYPICAL_SHARE))

@@ -11,6 +11,7 @@ _BINS_PER_CODE = 16  # enough where each of many channels has a scale
 _MANY_ROWS = 16
 _OCTAVES = 7  # how far below the full range the search goes
 _PER_OCTAVE = 8
+_ZERO_POINT_MOVES = (0, -1, 1, -2, 2, -3, 3)  # in sixteenths of the codes
 _BLOCK = 1 << 18  # the most values worked on at once: they stay in the cache
 
 
@@ -23,15 +24,24 @@ def least_error_fit(rows: Tensor, form: Format, counts: Tensor | None) -> tuple[
     widest = torch.exp2(torch.log2(full).ceil()) if form.power_of_two else full
     shrink = torch.exp2(-torch.arange(_OCTAVES * per_octave + 1, device=rows.device, dtype=rows.dtype) / per_octave)
     candidates = shrink[:, None] * widest
-    whole_zero_point = form.whole_zero_point(zero_point[:, None])
 
-    def errors(scales: Tensor) -> Tensor:
-        grid = form.grid(scales[..., None], whole_zero_point)
-        miss = (snap(points.expand(len(scales), -1, -1), grid) - points) / widest[:, None]
-        return (miss.square_() * weights).sum(2)
+    def best_of(scales: Tensor, zero_points: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's best among the pairs along dimension 0."""
+        scales, zero_points = torch.broadcast_tensors(scales, zero_points)
+        errors, size = [], max(_BLOCK // points.numel(), 1)
+        for scale, zero_point in zip(scales.split(size), zero_points.split(size), strict=True):
+            grid = form.grid(scale[..., None], form.whole_zero_point(zero_point[..., None]))
+            miss = snap(points.expand(len(scale), -1, -1), grid).sub_(points).div_(widest[:, None])
+            errors.append(miss.square_().mul_(weights).sum(2))
+        chosen = torch.cat(errors).argmin(0, keepdim=True)
+        return scales.gather(0, chosen)[0], zero_points.gather(0, chosen)[0]
 
-    error = torch.cat([errors(block) for block in candidates.split(max(_BLOCK // points.numel(), 1))])
-    best = candidates.gather(0, error.argmin(0, keepdim=True))[0]
+    best, zero_point = best_of(candidates, zero_point)
+    if not form.symmetric:  # the extremes say little about where most values lie
+        moves = rows.new_tensor(_ZERO_POINT_MOVES) * max((form.max_code - form.min_code + 1) / 16, 1)
+        moved = (zero_point + moves[:, None]).clamp(float(form.min_code), float(form.max_code))
+        near = torch.minimum(best / shrink[1] * shrink[[1, 0, 2], None], widest)
+        best, zero_point = best_of(near.repeat(len(moves), 1), moved.repeat_interleave(len(near), 0))
     # Scales are rounded up to a power of two later. From half an octave below, neither a running average nor the first
     # gradient step tips one over into the next.
     return (best * 0.5**0.5 if form.power_of_two else best), zero_point

@@ -166,9 +166,12 @@ class TrackingQuantizer(RuleQuantizer):
 
     def refit(self, weight: Tensor, importance: Tensor) -> None:
         """Starts again from this weight. The search for the least error counts each element by its `importance`."""
-        rule = self._data_rule.init if isinstance(self._data_rule, Learned) else self._data_rule
-        counts = self.form.rows(importance.expand_as(weight)) if isinstance(rule, MSE) else None
-        self._start_from(*rule.fit(self.form.rows(weight), self.form, counts))
+        counts = self.form.rows(importance.expand_as(weight)) if self.seeks_least_error else None
+        self._start_from(*self._data_rule.fit(self.form.rows(weight), self.form, counts))
+
+    @property
+    def seeks_least_error(self) -> bool:
+        return isinstance(self._data_rule.init if isinstance(self._data_rule, Learned) else self._data_rule, MSE)
 
     def assume_scale(self) -> None:
         """Lets the model run when its values do not matter."""

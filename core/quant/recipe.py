@@ -19,8 +19,9 @@ class Recipe:
 
     Attributes:
         weight: The weights' spec, whose `bits` the caller's replace. Below 7 bits, `scale=None` means `Learned()`.
-        activation: The same for activations. With `signed=None`, a tensor that is never negative is unsigned, and has
-            no zero point.
+        low_bit_weight: Takes the place of `weight` below 7 bits, if it is not None.
+        activation: The same as `weight`, for activations. With `signed=None`, a tensor that is never negative is
+            unsigned, and has no zero point.
         bias: The spec of a bias whose layer has quantized weights and one input scale, or None.
         fold_batch_norm: Whether a batch norm becomes part of the layer before it, wherever that is the same.
         quantize_conv_output: Whether each convolution's result is quantized, after its ReLU if it has one.
@@ -31,6 +32,7 @@ class Recipe:
     """
 
     weight: Int = attrs.field(default=Int(8, per_channel=True))
+    low_bit_weight: Int | None = None
     activation: Int = attrs.field(default=Int(8))
     bias: Spec | None = attrs.field(default=IntBias())
     fold_batch_norm: bool = True
@@ -41,8 +43,9 @@ class Recipe:
 
     def __attrs_post_init__(self) -> None:
         for option, value in attrs.asdict(self, recurse=False).items():
-            if option in ("weight", "activation"):
-                require(isinstance(value, Int), self, option, value, "an `Int` spec")
+            if option in ("weight", "low_bit_weight", "activation"):
+                is_unset = value is None and option == "low_bit_weight"
+                require(isinstance(value, Int) or is_unset, self, option, value, "an `Int` spec")
             elif option == "bias":
                 require(value is None or isinstance(value, Spec), self, option, value, "a spec or None")
             else:
@@ -50,10 +53,11 @@ class Recipe:
 
     def weight_spec(self, bits: int) -> Spec:
         """The spec for weights of this width. One bit is `Binary`."""
-        like = self.weight
+        is_low = bits < _WIDE_WEIGHT_BITS
+        like = (self.low_bit_weight if is_low else None) or self.weight
         if bits == 1:
             return Binary(per_channel=like.per_channel, power_of_two=like.power_of_two)
-        return attrs.evolve(like, bits=bits, scale=like.scale or (Learned() if bits < _WIDE_WEIGHT_BITS else None))
+        return attrs.evolve(like, bits=bits, scale=like.scale or (Learned() if is_low else None))
 
     def activation_spec(self, bits: int, signed: bool) -> Spec:
         """The spec for an activation of this width. `signed` says whether it can be negative."""

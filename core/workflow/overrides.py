@@ -23,7 +23,9 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
 
     A glob that matches quantizers replaces those. One that matches only empty slots fills them.
     """
-    require(isinstance(overrides, Mapping), "quantize", "overrides", overrides, 'a dict, as `{"fc.weight_quant": Int(4)}`')
+    require(
+        isinstance(overrides, Mapping), "quantize", "overrides", overrides, 'a dict, as `{"fc.weight_quant": Int(4)}`'
+    )
     layers = [(path, x) for path, x in model.named_modules(remove_duplicate=False) if isinstance(x, QuantLayer)]
     slots = {f"{path}.{slot}": (layer, slot) for path, layer in layers for slot in SLOTS if hasattr(layer, slot)}
     filled = [name for name, (layer, slot) in slots.items() if getattr(layer, slot) is not None]
@@ -31,7 +33,9 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
     for glob, quant in overrides.items():
         is_valid = isinstance(glob, str) and (quant is None or isinstance(quant, Spec | Quantizer))
         require(is_valid, "quantize", f"overrides[{glob!r}]", quant, "a spec, a Quantizer or None, under a glob")
-        names = [name for name in filled if fnmatchcase(name, glob)] or [name for name in slots if fnmatchcase(name, glob)]
+        names = [name for name in filled if fnmatchcase(name, glob)] or [
+            name for name in slots if fnmatchcase(name, glob)
+        ]
         if not names:
             raise ConfigError(f"the override {glob!r} matches no quantizer.", no_match_remedy(glob, filled), "quantize")
         chosen |= {slots[name]: (name, quant) for name in names}

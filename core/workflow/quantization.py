@@ -52,7 +52,7 @@ def quantize(
         act_bits: That of all activations, the input included.
         overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
         fold_batch_norm: Whether to fold. None leaves it to the target.
-        check: Whether to run `core.check` on the result, and raise its errors.
+        check: Whether to ask the target about each layer, and raise its errors. `core.check` also rehearses the export.
 
     Raises:
         TraceError: `forward` cannot be recorded.
@@ -78,7 +78,7 @@ def quantize(
     if editor.program.eval_only:
         result.eval()
     if check:
-        raise_errors(manager.check(result, example))
+        raise_errors(manager()._check(result, example, rehearse=False))
     _warn_of(editor)
     return result
 

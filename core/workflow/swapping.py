@@ -49,7 +49,10 @@ def quantize_layers(
             if twin is None:
                 skipped.append(path or name)
                 continue
-            quants = {"weight_quant": shared.get(id(twin.weight)) or _own(weight_quant), "input_quant": _own(input_quant)}
+            quants = {
+                "weight_quant": shared.get(id(twin.weight)) or _own(weight_quant),
+                "input_quant": _own(input_quant),
+            }
             for slot, quant in quants.items():
                 assign((twin, slot), f"{path}.{slot}".lstrip("."), quant, is_unsigned=False)
             twins[layer], shared[id(twin.weight)] = twin, twin.weight_quant

@@ -261,7 +261,7 @@ def test_layers_are_single_nodes_and_stay_uncalibrated():
     model = cnn().eval()
     traced = trace(model, images(1))
     assert [node.target for node in traced.graph.find_nodes(op="call_module")] == list(dict(model.named_children()))
-    with pytest.raises(core.NotCalibratedError, match="inp.act_quant"):
+    with pytest.raises(core.NotCalibratedError, match=r"inp\.act_quant"):
         traced(images())
     assert_alike(traced, model, [(4, 2, 6, 6)])
 

@@ -72,7 +72,11 @@ def test_sizes_are_wrappers_while_a_model_is_recorded():
 
 
 def test_the_signature_tables():
-    tables = [signatures.get_torch_overrides(), signatures.get_tensor_overrides(), signatures.get_nn_functional_overrides()]
+    tables = [
+        signatures.get_torch_overrides(),
+        signatures.get_tensor_overrides(),
+        signatures.get_nn_functional_overrides(),
+    ]
     for own, function in enumerate([torch.matmul, torch.Tensor.matmul, F.dropout]):
         assert [function in table for table in tables] == [index == own for index in range(3)]
         assert function in signatures.get_testing_overrides()

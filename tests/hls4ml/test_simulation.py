@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from dataflow_networks import random_network, rich_in_ties
+from float_networks import Residual, settled
 from hls4ml_flow import simulate
 from models import Lambda, calibrated, fixed, po2
 from torch import nn
@@ -27,6 +28,13 @@ def assert_simulates(model, x, io_type="io_parallel", tolerance=0.0):
 )
 def test_trained_networks_are_equal_bit_for_bit(kind, bits, io_type):
     assert_simulates(*trained(kind, bits), io_type)
+
+
+def test_a_quantized_float_model_is_equal_bit_for_bit():
+    x = rich_in_ties(32, 2, 6, 6)
+    model = core.quantize(settled(Residual()), "hls4ml", x[:1], weight_bits=6, act_bits=6)
+    core.ptq.optimize(model, [x], progress=False)
+    assert_simulates(model, x)
 
 
 def test_float_scales_differ_by_noise():

@@ -17,4 +17,4 @@ with tempfile.TemporaryDirectory() as dist:
     for source in (ROOT, *[ROOT / "plugins" / name for name in plugins]):
         python("build", "--wheel", "--no-isolation", "--outdir", dist, source)
     python("pip", "uninstall", "--quiet", "--yes", "core-quant", *[f"core-plugin-{name}" for name in plugins])
-    python("pip", "install", "--quiet", *Path(dist).glob("*.whl"))
+    python("pip", "install", "--quiet", "--no-compile", *Path(dist).glob("*.whl"))

@@ -100,7 +100,9 @@ def test_gptq_never_raises_a_layers_error():
 
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_bias_correction_removes_the_mean_error(has_bias):
-    model = nn.Sequential(nn.Conv2d(2, 4, 3, groups=2, padding=1), nn.ReLU(), nn.Conv2d(4, 4, 3, bias=has_bias), nn.BatchNorm2d(4))
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3, groups=2, padding=1), nn.ReLU(), nn.Conv2d(4, 4, 3, bias=has_bias), nn.BatchNorm2d(4)
+    )
     result, x = core.quantize_layers(settled(model), weight_quant=Int(3)), smooth_images(64)
     weights = result[2].weight.clone()
     assert (result(x) - model(x)).mean((0, 2, 3)).abs().max() > 1e-2
@@ -226,7 +228,9 @@ def test_batches_beyond_the_cache_still_set_the_scales():
 @pytest.mark.parametrize("method", METHODS)
 def test_ctrl_c_at_any_point_leaves_the_model_as_it_was(method):
     x = smooth_images(8)
-    model = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 2, 1))
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 2, 1)
+    )
     model = calibrated(quantized(settled(model), "finn", weight_bits=4), x).train()
     before = snapshot(model)
 
@@ -254,10 +258,16 @@ def test_ctrl_c_at_any_point_leaves_the_model_as_it_was(method):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("batches", "message"),
-    [([], "no data"), ([torch.ones(2, 6), torch.full((2, 6), torch.nan)], "NaN"), ([torch.ones(2, 6), torch.ones(2, 5)], r"\(2, 5\)")],
+    [
+        ([], "no data"),
+        ([torch.ones(2, 6), torch.full((2, 6), torch.nan)], "NaN"),
+        ([torch.ones(2, 6), torch.ones(2, 5)], r"\(2, 5\)"),
+    ],
 )
 def test_bad_data_raises_and_changes_nothing(method, batches, message):
-    model = calibrated(nn.Sequential(QuantLinear(6, 6, input_quant=Int(8)), QuantReLU(), QuantLinear(6, 2)), torch.randn(4, 6))
+    model = calibrated(
+        nn.Sequential(QuantLinear(6, 6, input_quant=Int(8)), QuantReLU(), QuantLinear(6, 2)), torch.randn(4, 6)
+    )
     before = snapshot(model)
     with pytest.raises(core.CalibrationError, match=message):
         method(model, batches, **QUIET)
@@ -266,7 +276,7 @@ def test_bad_data_raises_and_changes_nothing(method, batches, message):
 
 @pytest.mark.parametrize("method", [ptq.gptq, ptq.correct_bias])
 def test_scales_must_be_set_first(method):
-    with pytest.raises(core.NotCalibratedError, match="^0.input_quant"):
+    with pytest.raises(core.NotCalibratedError, match=r"^0\.input_quant"):
         method(nn.Sequential(QuantLinear(6, 2, input_quant=Int(8))), [torch.ones(2, 6)], **QUIET)
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import torch.utils.checkpoint
 from models import calibrated, cnn, images, po2
-from stored import network
+from stored import network, quantized
 from torch import nn
 
 import core
@@ -208,6 +208,16 @@ def test_files_of_every_format_version_still_open(folder):
     for opened in (model, torch.load(folder / "model.pt", weights_only=False)):
         torch.testing.assert_close(opened.eval()(expected["input"]), expected["output"])
         opened.train()(expected["input"]).sum().backward()
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("checkpoints/v*")), ids=lambda path: path.name)
+def test_quantized_float_models_of_every_format_version_still_open(folder):
+    x = safetensors.torch.load_file(folder / "expected.safetensors")["input"]
+    saved, model = torch.load(folder / "quantized.pt", weights_only=False), quantized()
+    model.load_state_dict(saved["state"])
+    for opened in (model, saved["model"]):
+        torch.testing.assert_close(opened(x).scores, saved["output"])
+        opened.train()(x[:3]).scores.sum().backward()
 
 
 def test_the_current_format_version_has_stored_files():

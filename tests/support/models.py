@@ -92,7 +92,9 @@ def round_trip(model):
 
 def snapshot(model):
     """All that a verb must leave as it was, in a form that compares with `==`."""
-    state = {name: (x.dtype, x.shape, x.cpu().flatten().view(torch.uint8).tolist()) for name, x in model.state_dict().items()}
+    state = {
+        name: (x.dtype, x.shape, x.cpu().flatten().view(torch.uint8).tolist()) for name, x in model.state_dict().items()
+    }
     modules = [(name, type(m), m.training, len(m._forward_hooks), sorted(vars(m))) for name, m in model.named_modules()]
     return state, modules, torch.get_rng_state().tolist()
 

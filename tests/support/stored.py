@@ -2,9 +2,11 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from random_networks import Branches
 from torch import nn
 
@@ -37,6 +39,36 @@ def network():
     )
 
 
+class Float(nn.Module):
+    """Its graph calls each kind of helper. Checkpoints of earlier versions must load into `quantized()`."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.relu = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU()
+        self.side, self.weight = nn.Conv2d(2, 2, 1), nn.Parameter(torch.randn(4, 3))
+
+    def forward(self, x, mode="plain"):
+        y = self.relu(self.norm(self.conv(x)))
+        with torch.no_grad():
+            noise = torch.empty_like(y).uniform_() if self.training else 0
+        y = torch.cat([self.relu(self.side(y) + y), y + noise], 1)
+        y = F.dropout(F.adaptive_avg_pool2d(y, 1).view(len(x), -1), 0.1, self.training)
+        return SimpleNamespace(scores=y @ self.weight if x.shape[2] > 2 else y)
+
+
+def quantized():
+    return core.quantize(Float().eval(), "standard", (torch.randn(2, 1, 6, 6), "plain"), weight_bits=4, check=False)
+
+
+def write_quantized(folder):
+    torch.manual_seed(0)
+    model, x = quantized(), safetensors.torch.load_file(folder / "expected.safetensors")["input"]
+    core.calibrate(model, [x], progress=False)
+    torch.save(
+        {"model": model, "state": model.state_dict(), "output": model(x).scores.detach()}, folder / "quantized.pt"
+    )
+
+
 def write(folder):
     torch.manual_seed(0)
     model, x = network(), torch.randn(4, 1, 6, 6)
@@ -51,6 +83,7 @@ def write(folder):
     safetensors.torch.save_file({"input": x, "output": model.eval()(x).detach()}, folder / "expected.safetensors")
     safetensors.torch.save_file(model.state_dict(), folder / "state.safetensors")
     torch.save(model, folder / "model.pt")
+    write_quantized(folder)
 
 
 if __name__ == "__main__":

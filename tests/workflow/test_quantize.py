@@ -45,7 +45,11 @@ def test_the_callers_model_is_untouched(fails):
             core.quantize(model, "finn", x)
     else:
         result = core.quantize(model, "standard", x, check=False)
-        assert [each.training for each in (result, result.blocks[0].conv1, result.blocks[1].conv1)] == [True, False, True]
+        assert [each.training for each in (result, result.blocks[0].conv1, result.blocks[1].conv1)] == [
+            True,
+            False,
+            True,
+        ]
         assert not {x.data_ptr() for x in result.parameters()} & {x.data_ptr() for x in model.parameters()}
     assert snapshot(model) == before
 
@@ -73,7 +77,9 @@ def test_each_call_site_has_its_own_quantizer_and_each_bias_is_an_integer():
 
 @pytest.mark.parametrize(("target", "bits"), [("standard", 4), ("finn", 2), ("hls4ml", 4), ("qonnx", 1)])
 def test_it_trains(target, bits):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(72, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 2))
+    model = nn.Sequential(
+        nn.Flatten(), nn.Linear(72, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 2)
+    )
     result, x = quantized(model, target, weight_bits=bits, act_bits=4), images(128)
     labels, optimizer = (x[:, 0, 0].sum(1) > 0).long(), torch.optim.Adam(result.parameters(), 0.02)
     for _ in range(40):
@@ -157,7 +163,9 @@ def test_a_vendors_recipe():
 
 
 def test_what_stays_in_float_is_named():
-    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ConvTranspose2d(2, 2, 2), Lambda(lambda m, x: m.w.weight @ x, w=nn.Linear(7, 7)))
+    model = nn.Sequential(
+        nn.Conv2d(2, 2, 1), nn.ConvTranspose2d(2, 2, 2), Lambda(lambda m, x: m.w.weight @ x, w=nn.Linear(7, 7))
+    )
     with pytest.warns(UserWarning, match="the weights of 1, 2.matmul stay in float"):
         quantized(model)
 

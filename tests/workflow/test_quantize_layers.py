@@ -3,18 +3,13 @@ import copy
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from models import Lambda, calibrated, round_trip, snapshot, sqnr
 from torch import nn
+from zoo import gpt2
 
 import core
 from core.nn import QuantConv1d, QuantLinear
 from core.quant import Int
-
-
-def gpt2():
-    sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 50, "initializer_range": 0.2}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
 
 
 def quantized_paths(model):
@@ -51,7 +46,10 @@ def test_gpt2_keeps_its_ties_and_its_checkpoints(tmp_path):
 
 def test_gpt2_is_optimized_on_batches_of_several_lengths():
     model, batches = gpt2(), [{"input_ids": torch.randint(1, 50, (16, length))} for length in (9, 12, 12)]
-    result, ids = core.quantize_layers(model, weight_quant=Int(3, per_channel=True), exclude="lm_head"), batches[0]["input_ids"]
+    result, ids = (
+        core.quantize_layers(model, weight_quant=Int(3, per_channel=True), exclude="lm_head"),
+        batches[0]["input_ids"],
+    )
     before = sqnr(result(ids).logits, model(ids).logits)
     core.ptq.optimize(result, batches, progress=False)
     assert sqnr(result(ids).logits, model(ids).logits) > before + 2

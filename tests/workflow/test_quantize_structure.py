@@ -101,7 +101,9 @@ def test_tied_weights_stay_tied():
 
 
 def test_an_output_layer_stays_tied_to_the_embedding():
-    model = Lambda(lambda m, x: F.linear(m.fc(m.embed(x)), m.embed.weight), embed=nn.Embedding(9, 6), fc=nn.Linear(6, 6))
+    model = Lambda(
+        lambda m, x: F.linear(m.fc(m.embed(x)), m.embed.weight), embed=nn.Embedding(9, 6), fc=nn.Linear(6, 6)
+    )
     result = faithful(model.eval(), torch.randint(9, (4, 5)))
     assert result.linear.weight is result.embed.weight
 
@@ -123,7 +125,9 @@ def test_joins_of_different_scales_are_the_same_in_training_and_in_eval_mode(tar
 @pytest.mark.parametrize("target", ["standard", "hls4ml"])
 def test_relu6_keeps_its_cap(cap, target):
     model, x = Lambda(lambda m, x: m.cap(m.conv(x)), conv=nn.Conv2d(2, 2, 1), cap=cap), images() * 20
-    result = core.quantize(model, target, x, overrides={"*.act_quant": core.quant.Int(8, scale=core.quant.Fixed(0.25))}, check=False)
+    result = core.quantize(
+        model, target, x, overrides={"*.act_quant": core.quant.Int(8, scale=core.quant.Fixed(0.25))}, check=False
+    )
     assert calibrated(result, x)(x).max() == 6
 
 
@@ -132,7 +136,10 @@ def test_relu6_keeps_its_cap(cap, target):
     [
         (lambda m, x: x @ m.fc.weight.T, QuantLinear),
         (lambda m, x: F.linear(x, m.fc.weight, bias=m.fc.bias), QuantLinear),
-        (lambda m, x: F.conv2d(x, m.conv.weight, m.conv.bias, 2, [1]) + F.conv2d(x, m.conv.weight, stride=3).mean(), QuantConv2d),
+        (
+            lambda m, x: F.conv2d(x, m.conv.weight, m.conv.bias, 2, [1]) + F.conv2d(x, m.conv.weight, stride=3).mean(),
+            QuantConv2d,
+        ),
         (lambda m, x: F.conv2d(x[:, :1], m.k, padding="valid", dilation=2), QuantConv2d),
     ],
 )
@@ -159,7 +166,9 @@ def test_a_transposed_weight_keeps_its_layout_in_checkpoints():
     assert torch.equal(result.state_dict()["0.weight"], model[0].weight)
 
 
-@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, lambda conv: prune.l1_unstructured(conv, "weight", 0.5)])
+@pytest.mark.parametrize(
+    "wrap", [parametrizations.weight_norm, lambda conv: prune.l1_unstructured(conv, "weight", 0.5)]
+)
 def test_computed_weights_become_parameters(wrap):
     model = build(lambda m, x: m.bn(m.conv(x)))
     before = wrap(model.conv).weight.detach().clone()

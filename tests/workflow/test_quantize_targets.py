@@ -52,7 +52,13 @@ def test_geometry_and_named_inputs_and_outputs():
     result = core.quantize(model, "standard", given, check=False)
     core.calibrate(result, [given], progress=False)
     file = core.export(result, "standard").model
-    assert [x.name for x in (*file.graph.input, *file.graph.output)] == ["image", "offset", "logits", "maps_0", "maps_1"]
+    assert [x.name for x in (*file.graph.input, *file.graph.output)] == [
+        "image",
+        "offset",
+        "logits",
+        "maps_0",
+        "maps_1",
+    ]
     expected = model(**given)
     assert min(map(sqnr, run_file(file, *given.values()), (expected["logits"], *expected["maps"]))) > 28
     assert integer_kernels(file) == 4
@@ -61,7 +67,9 @@ def test_geometry_and_named_inputs_and_outputs():
 def test_what_a_target_cannot_run_is_reported_by_layer():
     block = Lambda(lambda m, x: m.fc(F.layer_norm(x, (6,))), fc=nn.Linear(6, 6))
     model, x = nn.Sequential(nn.Linear(6, 6), nn.Sigmoid(), block), torch.randn(4, 6)
-    with pytest.raises(core.UnsupportedError, match=r"(?s)^1: hls4ml approximates.*Remedy: Use QuantReLU.*2.layer_norm: "):
+    with pytest.raises(
+        core.UnsupportedError, match=r"(?s)^1: hls4ml approximates.*Remedy: Use QuantReLU.*2.layer_norm: "
+    ):
         core.quantize(model, "hls4ml", x)
     unchecked = calibrated(core.quantize(model, "hls4ml", x, check=False), x)
     assert {problem.layer for problem in core.check(unchecked, "hls4ml").problems} == {"1", "2.layer_norm"}

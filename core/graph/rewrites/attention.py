@@ -42,11 +42,15 @@ class OpenAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         is_batched, inputs = query.dim() == 3, (query, key, value)
         distinct = {id(x): x for x in inputs}
-        projected = {at: self._by_head(F.linear(x, self.in_proj_weight, self.in_proj_bias)) for at, x in distinct.items()}
+        projected = {
+            at: self._by_head(F.linear(x, self.in_proj_weight, self.in_proj_bias)) for at, x in distinct.items()
+        }
         q, k, v = (projected[id(x)][part] for part, x in enumerate(inputs))
         scores = q @ k.mT / math.sqrt(self.head_dim)
         if attn_mask is not None:
-            scores = _masked(scores, attn_mask.unflatten(0, (-1, self.num_heads)) if attn_mask.dim() == 3 else attn_mask)
+            scores = _masked(
+                scores, attn_mask.unflatten(0, (-1, self.num_heads)) if attn_mask.dim() == 3 else attn_mask
+            )
         if key_padding_mask is not None:
             scores = _masked(scores, key_padding_mask[..., None, None, :])
         if need_weights or (attn_mask is None and key_padding_mask is None):
@@ -66,4 +70,4 @@ class OpenAttention(nn.MultiheadAttention):
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    return scores.masked_fill(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.masked_fill(mask, -math.inf) if mask.dtype == torch.bool else scores.add(mask)

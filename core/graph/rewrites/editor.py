@@ -119,7 +119,10 @@ class Editor:
                 return run(node.target, args, kwargs)
             return layers.get_submodule(node.target)(*args, **kwargs)
 
-        values, marker = execute(self.graph, self.program.example.cloned().tensors, compute), Grid(scale=torch.ones(()), bits=8)
+        values, marker = (
+            execute(self.graph, self.program.example.cloned().tensors, compute),
+            Grid(scale=torch.ones(()), bits=8),
+        )
         for node, value in values.items():
             has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(value))
             sources = [x for x in node.all_input_nodes if x.meta["varies"]]

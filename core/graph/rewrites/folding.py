@@ -41,7 +41,11 @@ def _foldable_into(editor: Editor, norm: _BatchNorm) -> WeightedLayer | None:
     paths = [str(call.target) for call in editor.calls(norm)]
     always_trains = any(editor.program.held_modes.get(path) for path in paths)
     modes = {call.meta.get("only") for call in (*sources, *editor.calls(norm))}
-    return layer if editor.is_private(layer) and editor.is_private(norm) and not always_trains and len(modes) == 1 else None
+    return (
+        layer
+        if editor.is_private(layer) and editor.is_private(norm) and not always_trains and len(modes) == 1
+        else None
+    )
 
 
 def _fold(layer: WeightedLayer, norm: _BatchNorm) -> None:

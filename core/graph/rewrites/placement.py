@@ -203,16 +203,22 @@ class Placement:
     def _hand_on_grids(self) -> None:
         """QuantTensors flow only toward the layers with weights. Everything else, the caller too, gets plain ones."""
         editor = self._editor
-        paths = [self._path_to_carrier(node) for node in editor.nodes() if isinstance(editor.layer(node), WeightedLayer)]
+        paths = [
+            self._path_to_carrier(node) for node in editor.nodes() if isinstance(editor.layer(node), WeightedLayer)
+        ]
         carrying = {node for path in paths for node in path}
         for node in list(editor.graph.nodes):
-            if node.meta.get("keeps") and node.args[0] in carrying and "shape" not in node.args[0].meta:  # type: ignore[union-attr]
+            if node.meta.get("keeps") and node.args[0] in carrying and "shape" not in node.args[0].meta:
                 carrying.add(node)  # another part of a `split`
             if node not in carrying or "shape" not in node.meta:
                 continue
             if node in self._carriers:
                 editor.layer(node).return_quant_tensor = True
-            others = [x for x in node.users if not isinstance(editor.layer(x), WeightedLayer) and not _passes(x, carrying, node)]
+            others = [
+                x
+                for x in node.users
+                if not isinstance(editor.layer(x), WeightedLayer) and not _passes(x, carrying, node)
+            ]
             if others:
                 editor.after(node, runtime.value_of, others)
 

@@ -106,7 +106,8 @@ def _place(editor: Editor, node: fx.Node, layer: WeightedLayer, weight: fx.Node,
         editor.frozen.append(path or node.meta["name"])
         sources = _sources(weight)
         is_spent = all(user in sources or user is node for source in sources for user in source.users)
-        fits = fits and is_spent and all(x.target.startswith(f"{path}.") for x in sources if editor.tensor(x) is not None)  # type: ignore[union-attr]
+        is_own = all(str(x.target).startswith(f"{path}.") for x in sources if editor.tensor(x) is not None)
+        fits = fits and is_spent and is_own
     if path and fits and isinstance(owner, Scope):
         if is_computed:
             _forget(editor, weight)
