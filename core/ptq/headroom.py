@@ -6,7 +6,9 @@ from core.quant import MSE, MinMax, Percentile
 from core.quant.format import Format
 from core.quant.scale_rules import Fit, ScaleRule
 
-_MOST = 1.3
+_MOST = 1.5
+_TAIL = 256  # values; a tenth of all at most
+_SHARE_OF_TAIL = 1 / 3  # of its length, in logarithms
 _MIN_BITS = 8
 
 
@@ -21,5 +23,7 @@ class Headroom(ScaleRule):
         scale, zero_point = MSE().fit(rows, form, counts)
         if form.bits < _MIN_BITS or form.power_of_two:
             return scale, zero_point
-        largest, nearly = (rule.fit(rows, form, counts)[0] for rule in (MinMax(), Percentile(99.99)))
-        return scale * (largest / nearly).nan_to_num(1.0).clamp(1, _MOST), zero_point
+        seen = rows.shape[1] if counts is None else float(counts[0].sum())
+        below_tail = Percentile(100 * (1 - min(_TAIL / seen, 0.1)))
+        largest, nearly = (rule.fit(rows, form, counts)[0] for rule in (MinMax(), below_tail))
+        return scale * ((largest / nearly).nan_to_num(1.0) ** _SHARE_OF_TAIL).clamp(1, _MOST), zero_point

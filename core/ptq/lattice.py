@@ -15,6 +15,18 @@ Rounder = Callable[[Tensor, int], Tensor]
 _BLOCK = 128
 
 
+def factorized(matrix: Tensor) -> Tensor:
+    """The upper Cholesky factor. Where rounding has left a finite `matrix` short of definite, its diagonal grows."""
+    for growth in (0.01, 0.1, 1.0, 10.0):
+        factor: Tensor
+        factor, failed = torch.linalg.cholesky_ex(matrix, upper=True)
+        if not failed.any():
+            return factor
+        diagonal = matrix.diagonal(dim1=1, dim2=2)
+        diagonal += growth * diagonal.abs().mean(1, keepdim=True)
+    return matrix.diagonal(dim1=1, dim2=2).abs().sqrt().diag_embed()
+
+
 def nearest_in_turn(target: Tensor, factor: Tensor, rounded: Rounder) -> Tensor:
     """From the last input to the first. `target` is (groups, inputs, outputs); `factor` is upper triangular."""
     feedback = factor / factor.diagonal(dim1=1, dim2=2)[..., None]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from core.nn.weighted import WeightedLayer
 from core.ptq import lattice
+from core.ptq.damping import damped
 from core.ptq.moments import Moments, as_weight, by_group
 from core.quant import AbsMax, MinMax
 from core.quant.quantizers import FollowingQuantizer, TrackingQuantizer
@@ -14,11 +15,9 @@ from core.tensor import Grid
 from core.tensor.grid import snap
 from core.tensor.quant_tensor import exact
 
-# The pull toward the float weights, as a share of each input's variance.
-_MIN_DAMPING, _DAMPING_GROWTH, _MAX_DAMPING = 0.002, 3.0, 1.5
-_TYPICAL_SHARE = 0.3  # of the damping, the part that goes by all inputs' mean variance and not by each one's own
 # A layer that takes at most this many products for a pass gets more passes, and tries these multiples of its scale.
 _SMALL_LAYER = 1 << 28
+_WELL_SAMPLED = 8  # patches for each input, below which the costs of two scales cannot be told apart
 _FACTORS = (0.8, 0.9, 1.1, 1.25)
 # Where to leave a float weight, in steps from its grid point, so that noise cannot change its code.
 _INSIDE = {"floor": lambda x: 0.25, "ceil": lambda x: -0.25, "to_zero": lambda x: 0.25 * x.sign()}
@@ -47,23 +46,29 @@ class _Problem:
 
     def __init__(self, layer: WeightedLayer, moments: Moments, input_grid: Grid | None) -> None:
         self._layer, self._input_grid = layer, input_grid
-        self._matrix, self._order = _damped(moments)
-        self._factor = torch.linalg.cholesky(self._matrix, upper=True)
+        matrix = damped(moments.gram, moments.count, taps=layer.weight.shape[2:].numel())
+        self._order = matrix.diagonal(dim1=1, dim2=2).argsort(stable=True)
+        self._matrix = _sorted(_sorted(matrix, self._order).mT, self._order)
+        self._factor = lattice.factorized(self._matrix)
         self.original = as_weight(layer, moments.weight)
         correction = torch.cholesky_solve(_sorted(moments.cross.mT, self._order), self._factor, upper=True)
         self._target = self._arranged(self.original) + correction
         self._is_small = self._target.numel() * self._target.shape[1] <= _SMALL_LAYER
+        self._is_well_sampled = moments.count >= _WELL_SAMPLED * self._target.shape[1]
 
     def current_cost(self) -> Tensor:
         weight = exact(self._layer.quant_weight(self._input_grid))
         return lattice.cost(self._arranged(weight), self._target, self._matrix).sum()
 
     def search_scale(self, quantizer: TrackingQuantizer) -> None:
-        importance = self._matrix.diagonal(dim1=1, dim2=2)[..., None].expand_as(self._target)
+        # A large weight counts for more than its input's variance says: it meets large inputs where the output is large.
+        variance = self._matrix.diagonal(dim1=1, dim2=2)[..., None]
+        shares = variance * self._target.square()
+        importance = variance * (1 + (shares / shares.mean(1, keepdim=True)).nan_to_num(0.0))
         quantizer.refit(
             self._restored(self._target), self._restored(importance / importance.mean((1, 2), keepdim=True))
         )
-        if not self._is_small:
+        if not (self._is_small and self._is_well_sampled):
             return
         start, costs = quantizer.scale.clone(), []
         factors = start.new_tensor([1.0, *((0.5, 2.0) if quantizer.form.power_of_two else _FACTORS)])
@@ -101,22 +106,6 @@ class _Problem:
 
     def _restored(self, arranged: Tensor) -> Tensor:
         return as_weight(self._layer, _sorted(arranged, self._order.argsort()).mT)
-
-
-def _damped(moments: Moments) -> tuple[Tensor, Tensor]:
-    """The matrix of costs with its inputs sorted by their variance, and their order.
-
-    The damping grows where there are few patches for each input, since the result would fit those and nothing else.
-    """
-    variance = moments.gram.diagonal(dim1=1, dim2=2).clamp(min=0)
-    typical = variance.mean(1, keepdim=True)
-    typical = torch.where(typical > 0, typical, 1.0)  # inputs that were never seen to vary keep their weights
-    ratio = variance.shape[1] / moments.count
-    share = _MIN_DAMPING + min(_DAMPING_GROWTH * ratio**2, _MAX_DAMPING)
-    order = variance.argsort(stable=True)
-    matrix = _sorted(_sorted(moments.gram, order).mT, order)
-    matrix.diagonal(dim1=1, dim2=2).add_(share * variance.gather(1, order).lerp(typical, _TYPICAL_SHARE))
-    return matrix, order
 
 
 def _sorted(x: Tensor, order: Tensor) -> Tensor:
