@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import keyword
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from core.errors import TraceError
 from core.graph import runtime
 from core.graph.execution import input_nodes
 from core.graph.inputs import Inputs, unique
@@ -122,6 +124,11 @@ class _Writer:
         """With a `waiver`, the node is a guard that passes whenever that input holds one sample."""
         op, target = node.op, node.target
         args, kwargs = node.args, node.kwargs
+        paths = [node.meta.get("flag", ""), target if op in ("get_attr", "call_module") else ""]
+        if word := next((x for path in paths for x in str(path).split(".") if keyword.iskeyword(x)), None):
+            raise TraceError(
+                f"`{word}` is a word of Python's, which fx cannot write as a name.", "Rename it.", node.meta["name"]
+            )
         if op == "get_attr" and not node.meta["is_state"]:
             target = unique("_constant", set(self._root._buffers))
             self._root.register_buffer(target, node.meta["value"].to(self._device), persistent=False)

@@ -22,6 +22,8 @@ from core.graph.training_recorder import TrainingRecorder
 from core.graph.wrappers import guard
 from core.tensor.quant_tensor import plain
 
+_MANY_CALLS = 10**9
+
 
 class Outcome(enum.Enum):
     """How a recording compares with its model on some inputs. Later ones are worse."""
@@ -59,6 +61,27 @@ class Bench:
         module = assemble(program, skeleton(self.model))
         outcomes = [self._compare(module, inputs, mode) for inputs in cases for mode in self.modes]
         return max(outcomes, key=lambda outcome: outcome.value)
+
+    @contextlib.contextmanager
+    def much_later(self, inputs: Inputs) -> Iterator[bool]:
+        """Moves each number that a call changes, such as a step count, far ahead. Tells whether there is one."""
+
+        def numbers() -> dict[tuple[nn.Module, str], Any]:
+            items = ((module, *item) for module in self.model.modules() for item in vars(module).items())
+            return {(module, name): x for module, name, x in items if type(x) in (int, float)}
+
+        before = numbers()
+        for mode in self.modes:
+            with contextlib.suppress(Exception):
+                self._run(self.model, inputs, mode)
+        moving = {key: x for key, x in numbers().items() if x != before.get(key, x) and x == x}
+        for (module, name), x in moving.items():
+            vars(module)[name] = x + (x - before[module, name]) * _MANY_CALLS
+        try:
+            yield bool(moving)
+        finally:
+            for (module, name), x in moving.items():
+                vars(module)[name] = x
 
     def _compare(self, module: nn.Module, inputs: Inputs, training: bool) -> Outcome:
         try:

@@ -53,7 +53,8 @@ class TracedModule(_Indexed, fx.GraphModule):
 
     def recompile(self) -> Any:
         code = super().recompile()
-        origins = {node.name: {key: node.meta[key] for key in _ORIGIN if key in node.meta} for node in self.graph.nodes}
+        own = [node for node in self.graph.nodes if node.op != "call_module"]  # a layer has its own name
+        origins = {node.name: {key: node.meta[key] for key in _ORIGIN if key in node.meta} for node in own}
         lines = enumerate(self.code.splitlines(), 1)
         vars(self)["_origins"] = {number: origins.get(line.strip().partition(" ")[0], {}) for number, line in lines}
         return code

@@ -135,6 +135,8 @@ class Recorder(TorchFunctionMode):
         if self._paused:
             return forward(*args, **kwargs)
         with self._pause():
+            if any(isinstance(x, nn.utils.rnn.PackedSequence) for x in (*args, *kwargs.values())):
+                raise self.error("a packed sequence's shape depends on its lengths' values", "Pass the padded batch.")
             bound = inspect.signature(forward).bind(*args, **kwargs)
             node_args, node_kwargs = map_leaves(self._node, (bound.args, bound.kwargs))
             node = self._add("call_module", path, node_args, node_kwargs, "layer")
@@ -187,7 +189,7 @@ class Recorder(TorchFunctionMode):
         if id(value) not in self._known:
             constant = self.graph.create_node("get_attr", self._paths.get(id(value), "constant"))
             constant.meta.update(name=constant.target, value=value.detach(), line=model_line())
-            constant.meta["is_state"] = id(value) in self._paths
+            constant.meta.update(is_state=id(value) in self._paths, is_parameter=isinstance(value, nn.Parameter))
             self._bind(value, constant)
         _, node, version = self._known[id(value)]
         if value._version != version and not self._keeps_changes_to(value):
@@ -247,7 +249,7 @@ def function_name(function: Callable[..., Any]) -> str:
 
 def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls a torch function or an unbound Tensor method, whose `self` may be a QuantTensor."""
-    if any(isinstance(leaf, QuantTensor) for leaf in leaves((args, kwargs))):
+    if function is not operator.getitem and any(isinstance(leaf, QuantTensor) for leaf in leaves((args, kwargs))):
         return QuantTensor.__torch_function__(function, (), args, kwargs)
     return function(*args, **kwargs)
 

@@ -41,8 +41,8 @@ def unrepeatable(name: str, graph: fx.Graph, again: fx.Graph) -> TraceError:
     node = first_difference(graph, again)
     return TraceError(
         f"a second run differs from the recorded one{'' if node is None else f' ({line_near(node)})'}. The model draws "
-        "random numbers in eval mode, keeps state between calls, or computes outside torch, as in a scripted function "
-        "or a native extension.",
+        "random numbers in eval mode, keeps state between calls, depends on autocast or the gradient mode, or computes "
+        "outside torch, as in a scripted function or a native extension.",
         "Make `forward` a pure function of its inputs, in ordinary torch calls.",
         name,
     )

@@ -19,7 +19,7 @@ from core.graph.wrappers import guard
 
 Dims = tuple[tuple[int, int], ...]  # dimensions that change together, each as the index of an input and its axis
 
-_GROWTH = 32  # how many times longer a sequence or a side is tried, without data
+_GROWTH = 32  # a size so many times larger is tried where the model refuses a huge one
 
 
 def generalize(program: Program, bench: Bench) -> None:
@@ -39,7 +39,7 @@ def generalize(program: Program, bench: Bench) -> None:
             _waive_guards_at_one(program, bench)
             line = found if isinstance(found := _try_size(program, bench, dims, 1), str) else None
         if line is None and program.reads_sizes and set(tried) != {Outcome.GUARDED}:
-            line = outliner.baked_line(program, dims, LARGE_SIZE if dims == batch else size * _GROWTH)
+            line = outliner.baked_line(program, dims, [max(LARGE_SIZE, 2 * size), size * _GROWTH])
         if line is not None:
             program.fixed_sizes.update(dict.fromkeys(dims, line))
         if set(tried) != {Outcome.REFUSED}:
@@ -84,20 +84,22 @@ def _try_size(program: Program, bench: Bench, dims: Dims, size: int) -> Outcome 
 class _Outliner:
     """`len(x) > 64` and `range(0, n, 64)` leave no guard, and show only at a size that would be slow to run.
 
-    So eval mode is recorded there on shapes without data.
+    So the model is recorded there on shapes without data.
     """
 
     def __init__(self, bench: Bench, example: Inputs) -> None:
         self._original, self._example = bench, example
 
-    def baked_line(self, program: Program, dims: Dims, large: int) -> str | None:
+    def baked_line(self, program: Program, dims: Dims, far_sizes: list[int]) -> str | None:
+        """At the first of the sizes that the model takes."""
         size = self._example.tensors[dims[0][0]].size(dims[0][1])
         is_restored = any(node.meta.get("restored") == dims[0][1] for node in program.graph.nodes)
         # The model may need real data, or refuse the size. That says nothing against the recording.
-        with contextlib.suppress(Exception), quiet("torch._subclasses"):
-            far = self._record(dims, large)
-            if node := first_difference(self._near, far, (size, large) if is_restored else None):
-                return line_near(node)
+        for large in far_sizes:
+            with contextlib.suppress(Exception), quiet("torch._subclasses"):
+                far = self._record(dims, large)
+                node = first_difference(self._near, far, (size, large) if is_restored else None)
+                return None if node is None else line_near(node)
         return None
 
     def _record(self, dims: Dims, size: int) -> fx.Graph:
@@ -109,7 +111,7 @@ class _Outliner:
 
     @functools.cached_property
     def _bench(self) -> Bench:
-        return Bench(without_hooks(self._original.model), self._original.name, (False,))
+        return Bench(without_hooks(self._original.model), self._original.name, self._original.modes)
 
 
 def _waive_guards_at_one(program: Program, bench: Bench) -> None:

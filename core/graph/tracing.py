@@ -69,6 +69,9 @@ def _checked(bench: Bench, inputs: Inputs) -> Program:
     program, other = bench.record(inputs), scrambled(inputs)
     if bench.compare(program, inputs, other) is not Outcome.EQUAL:
         raise unrepeatable(bench.name, program.graph, bench.record(other).graph)
+    with bench.much_later(other) as keeps_count:
+        if keeps_count and bench.compare(program, other) is Outcome.DIFFERS:
+            raise unrepeatable(bench.name, program.graph, bench.record(other).graph)
     generalize(program, bench)
     return program
 

@@ -78,6 +78,9 @@ class TrainingRecorder(Recorder):
             isinstance(x, Tensor) and self._keeps_changes_to(x) for x in leaves(kwargs.get("out"))
         ):
             raise self.error("it assigns to a tensor's attribute, or to a buffer through `out=`", "Use `copy_`.")
+        if name == "register_hook":
+            remedy = "Change the gradient in the `backward` of a `torch.autograd.Function`."
+            raise self.error("a graph cannot hold a hook on a tensor's gradient", remedy)
         last, draws = self._last_node(), torch.get_rng_state()
         result = super()._record(function, args, kwargs)
         if not torch.equal(draws, torch.get_rng_state()) or name in ("batch_norm", "instance_norm"):

@@ -40,7 +40,8 @@ def optimize(
     """Equalizes, calibrates, and then runs GPTQ and bias correction layer by layer. It is for float-trained weights.
 
     Args:
-        model: A model with quantized layers. It is changed in place. One that cannot be traced is not equalized.
+        model: A model with quantized layers. It is changed in place. One that still has its own code is not
+            equalized, since its other methods could read the rescaled channels.
         batches: As for `calibrate`. They are read once.
         scale: As for `calibrate`.
         cache_bytes: The most memory for the batches and their activations. Batches beyond it serve calibration alone.
@@ -48,8 +49,9 @@ def optimize(
     """
     model, rule = unwrap(model), checked_rule(scale, "optimize")
     with _working_on(model, batches, cache_bytes) as (kept, rest):
-        with contextlib.suppress(TraceError):
-            equalize_regions(model, kept, progress)
+        if all(type(module).__module__.startswith(("core.", "torch.")) for module in model.modules()):
+            with contextlib.suppress(TraceError):
+                equalize_regions(model, kept, progress)
         set_scales(model, itertools.chain(kept, rest), rule or Headroom(), progress, count_of(batches))
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=True)
 
@@ -59,8 +61,8 @@ def equalize(
 ) -> None:
     """Cross-layer equalization: rescales channels between layers, so that fewer of them waste a shared range.
 
-    Without quantizers, the model would compute the same as before. Calibrate it afterwards. The arguments are those of
-    `optimize`.
+    Without quantizers, calls like these batches would give the same as before. Calibrate the model afterwards. The
+    arguments are those of `optimize`.
 
     Raises:
         TraceError: `forward` cannot be recorded.

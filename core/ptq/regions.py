@@ -10,7 +10,9 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from core.graph.leaves import overrides_forward
+from core.graph.module import TracedModule
 from core.graph.recorder import function_name
+from core.graph.runtime import by_mode, only_in
 from core.graph.signatures import named_arguments
 from core.nn import QuantActivation, QuantConv1d, QuantConv2d, QuantEltwiseAdd, QuantLinear
 from core.nn.activation import ActivationLayer
@@ -47,7 +49,7 @@ class Region:
 
 
 def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, torch.Size]) -> list[Region]:
-    uses = reader_counts(model, graph.nodes)
+    uses, exposed = reader_counts(model, graph.nodes), _read_in_training(model)
     calls = Counter(node.target for node in graph.find_nodes(op="call_module"))
 
     def can_change(node: fx.Node) -> bool:
@@ -65,9 +67,22 @@ def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, tor
             region, members = Region(shapes[node][axis], axis), [node]
             is_closed = all([_join(region, members, member, shapes, can_change) for member in members])  # noqa: C419
             seen.update(members)
-            if is_closed and region.sinks and axis != 0:
+            if is_closed and region.sinks and axis != 0 and not exposed & {member.target for member in members}:
                 regions.append(region)
     return regions
+
+
+def _read_in_training(model: nn.Module) -> set[Any]:
+    """The layers of a traced model whose results also go where eval mode does not, as to an auxiliary head."""
+    if not isinstance(model, TracedModule):
+        return set()
+    found = [node for node in model.graph.find_nodes(op="call_function", target=only_in) if node.args[1]]
+    choices = model.graph.find_nodes(op="call_function", target=by_mode)
+    found += [x for node in choices for x in leaves(node.args[1]) if isinstance(x, fx.Node)]
+    for node in found:
+        if node.op != "call_module" and node.target != "size":
+            found += [source for source in node.all_input_nodes if source not in found]
+    return {node.target for node in found if node.op == "call_module"}
 
 
 def _join(region: Region, members: list[fx.Node], node: fx.Node, shapes: Any, can_change: Any) -> bool:

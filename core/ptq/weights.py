@@ -61,7 +61,7 @@ class _Problem:
         return lattice.cost(self._arranged(weight), self._target, self._matrix).sum()
 
     def search_scale(self, quantizer: TrackingQuantizer) -> None:
-        # A large weight counts for more than its input's variance says: it meets large inputs where the output is large.
+        # A large weight counts for more than its input's variance says: where the output is large, so is that input.
         variance = self._matrix.diagonal(dim1=1, dim2=2)[..., None]
         shares = variance * self._target.square()
         importance = variance * (1 + (shares / shares.mean(1, keepdim=True)).nan_to_num(0.0))

@@ -36,7 +36,7 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
         names = [name for name in filled if fnmatchcase(name, glob)] or [
             name for name in slots if fnmatchcase(name, glob)
         ]
-        if not names:
+        if not names or (quant is None and names[0] not in filled and "bias_quant" not in glob):
             raise ConfigError(f"the override {glob!r} matches no quantizer.", no_match_remedy(glob, filled), "quantize")
         chosen |= {slots[name]: (name, quant) for name in names}
     return chosen

@@ -1,6 +1,7 @@
 """Quantizes a float model for a target."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,9 +27,17 @@ from core.nn import QuantLayer
 from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer, Recipe
+from core.quant.quantizers import RuleQuantizer
 from core.tensor.quant_tensor import grid_of
 from core.workflow.catalog import manager_for
 from core.workflow.overrides import assign, chosen_slots
+
+# Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
+_MAX_PRODUCT_BITS = 24
+_HOW_TO_APPLY = (
+    "Here, make a change of layers in the float model, with torch's own, and a change of formats through `overrides`. "
+    "With `check=False` you get the model, and printing it shows the names."
+)
 
 
 def quantize(
@@ -78,7 +87,10 @@ def quantize(
     if editor.program.eval_only:
         result.eval()
     if check:
-        raise_errors(manager()._check(result, example, rehearse=False))
+        try:
+            raise_errors(manager()._check(result, example, rehearse=False))
+        except UnsupportedError as error:
+            raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
     return result
 
@@ -101,7 +113,7 @@ def _rewritten(editor: Editor, recipe: Recipe, weight_bits: int, act_bits: int, 
     layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
     if not layers:
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
-        remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode."
+        remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
         raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
     shared: dict[int, Quant] = {}  # tied weights stay equal when quantized
     for layer in layers:
@@ -128,10 +140,16 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
 
     def note(layer: Any, args: tuple[Any, ...]) -> None:
         grid = grid_of(args[0] if layer.input_quant is None else layer.input_quant(args[0]))
-        if grid is None or not grid.per_tensor or originals[layer].weight_quant is None:
+        if grid is None or not grid.per_tensor or grid.bits + widths[layer] > _MAX_PRODUCT_BITS:
             lacking.append(originals[layer])
 
+    widths: dict[nn.Module, float] = {}
     for twin in originals:
+        quantizer: Any = twin.weight_quant
+        is_ours = isinstance(quantizer, RuleQuantizer)
+        widths[twin] = (
+            math.inf if quantizer is None else (quantizer.form if is_ours else quantizer(twin.weight).grid).bits
+        )
         twin.weight_quant = twin.bias_quant = None  # type: ignore[assignment]
         twin.register_forward_pre_hook(note)
     with contextlib.ExitStack() as stack:
@@ -145,8 +163,8 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
 def _warn_of(editor: Editor) -> None:
     name = editor.program.name
     if names := ", ".join(dict.fromkeys(editor.left_in_float)):
-        remedy = "Write them with `Conv1d`, `Conv2d` and `Linear` layers if they should be quantized."
-        warn(f"the weights of {names} stay in float, as there is no quantized layer for them.", remedy, name)
+        remedy = "To quantize them, give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
+        warn(f"the weights of {names} stay in float, as no quantized layer can hold them.", remedy, name)
     if names := ", ".join(dict.fromkeys(editor.frozen)):
         cause = f"the weights of {names} are computed, as under pruning or `weight_norm`, and are now plain parameters."
         warn(cause, "To keep that constraint in further training, apply it to the result again.", name)

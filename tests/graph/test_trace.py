@@ -132,6 +132,8 @@ GUARDED = {
     "sqrt": (lambda m, x: x / math.sqrt(x.shape[0]), (3, 2, 6), "dimension 0 has size 3"),
     "range": (loop_over_time, (2, 3, 6), "dimension 1 has size 3"),
     "len": (lambda m, x: 2 * x if len(x) > 64 else x + 1, (65, 2, 6), "dimension 0"),
+    "len_in_training": (lambda m, x: x * (2 if m.training and len(x) > 64 else 1), (65, 2, 6), "dimension 0"),
+    "cut": (lambda m, x: x[..., : min(int(x.shape[2]), 500)], (2, 2, 501), "dimension 2"),
     "chunks": (lambda m, x: torch.cat([x[..., i : i + 64] for i in range(0, x.shape[2], 64)], 2), (2, 2, 99), "plain"),
 }
 
@@ -159,6 +161,11 @@ def replaced_buffer(m, x):
     return x
 
 
+def warming_up(m, x):
+    m.calls = getattr(m, "calls", 0) + 1
+    return x * (m.calls < 5000)
+
+
 def counted(m, x):
     m.calls = getattr(m, "calls", 0) + 1
     return x * m.calls
@@ -176,6 +183,8 @@ def counted(m, x):
         (lambda m, x: torch.utils.checkpoint.checkpoint(m.fc, x, use_reentrant=True), "a module or a closure"),
         (replaced_buffer, "in the place of `average`"),
         (counted, "a second run differs"),
+        (warming_up, "a second run differs"),
+        (lambda m, x: (y := m.fc(x)).register_hook(torch.neg) and y, "hook on a tensor"),
         (lambda m, x: x @ x, "fails on the example"),
     ],
 )
@@ -276,6 +285,19 @@ def test_a_model_that_is_one_of_torchs_layers(layer):
     assert_alike(trace(layer, torch.randn(3, 2, 6)), layer, [(4, 5, 6)])
 
 
-def test_names_that_a_graph_module_needs_are_refused():
+def test_a_count_of_calls_that_changes_nothing_is_no_obstacle():
+    model = model_of(lambda m, x: setattr(m, "calls", getattr(m, "calls", 0) + 1) or m.fc(x))
+    assert_alike(trace(model, torch.randn(2, 2, 6)), model, [(3, 2, 6)])
+
+
+def test_packed_sequences_are_refused():
+    pack = nn.utils.rnn.pack_padded_sequence
+    with pytest.raises(core.TraceError, match=f"^rnn: a packed sequence.*{LINE}"):
+        trace(Lambda(lambda m, x: m.rnn(pack(x, [2, 1]))[1], rnn=nn.GRU(6, 2)), torch.randn(2, 2, 6))
+
+
+def test_names_that_a_graph_module_cannot_have_are_refused():
+    with pytest.raises(core.TraceError, match=r"^heads\.class: `class` is a word"):
+        trace(Lambda(lambda m, x: m.heads["class"](x), heads=nn.ModuleDict({"class": nn.ReLU()})), torch.ones(2))
     with pytest.raises(core.TraceError, match="attribute `graph`"):
         trace(Lambda(lambda m, x: m.graph(x), graph=nn.ReLU()), torch.ones(2))

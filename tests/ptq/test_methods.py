@@ -168,6 +168,18 @@ def test_equalization_never_changes_the_float_function(between):
     assert sqnr(without_quantizers(result)(x), model(x)) > 90
 
 
+def test_optimize_rescales_nothing_that_other_code_may_read():
+    def forward(m, x):
+        y = m.first(x).relu()
+        return (m.second(y), y) if m.training else m.second(y)
+
+    model, x = Lambda(forward, first=nn.Conv2d(2, 8, 3), second=nn.Conv2d(8, 2, 1)), smooth_images(16)
+    unbalanced(model.first, model.second)
+    for result in (quantized(model), core.quantize_layers(model, weight_quant=Int(8), input_quant=Int(8))):
+        ptq.optimize(result, [x], **QUIET)
+        assert sqnr(result(x)[1], model(x)[1]) > 25
+
+
 def test_equalization_leaves_fixed_scales_alone():
     model = nn.Sequential(QuantLinear(6, 8, input_quant=Int(8)), QuantReLU(fixed(0.1)), QuantLinear(8, 2))
     unbalanced(model[0], model[2])

@@ -132,6 +132,7 @@ def test_overrides():
         ({"overrides": {"stem.weight_quant": 4}}, "a spec"),
         ({"overrides": [Int(4)]}, "a dict"),
         ({"overrides": {"stem.weight_quant": IntBias()}}, "^stem.weight_quant: IntBias"),
+        ({"overrides": {"stem.input_quant": None, "stem.weight_quant": Int(4), "*.act_quant": None}}, "no quantizer"),
         ({"weight_bits": 0}, "`weight_bits` cannot be 0"),
         ({"act_bits": 2.5}, "`act_bits`"),
         ({"fold_batch_norm": "yes"}, "True or False"),

@@ -24,11 +24,11 @@ def build(function):
 def faithful(model, x, target="standard"):
     """The quantized model, once it is seen to equal the float one, and to train."""
     inputs = x if isinstance(x, tuple) else (x,)
-    result = core.quantize(model, target, x, weight_bits=16, act_bits=16, check=False)
+    result = core.quantize(model, target, x, weight_bits=12, act_bits=12, check=False)  # the most with integer biases
     core.calibrate(result, [inputs], progress=False)
     for found, expected in zip(contents(result(*inputs)), contents(model(*inputs)), strict=True):
         assert type(found) is type(expected)
-        assert found is None or sqnr(found, expected) > 55
+        assert found is None or sqnr(found, expected) > 40
     next(contents(result.train()(*inputs))).sum().backward()
     return result.eval()
 
@@ -176,6 +176,29 @@ def test_computed_weights_become_parameters(wrap):
         result = faithful(model, images())
     assert not has_norm(result)
     assert torch.equal(model.conv.weight, before)
+
+
+def test_a_computed_weight_leaves_no_dead_parameter():
+    with pytest.warns(UserWarning, match="are computed"):
+        result = faithful(
+            Lambda(lambda m, x: F.linear(x, m.fc.weight * 2, m.fc.bias), fc=nn.Linear(6, 6)).eval(), images()
+        )
+    assert all(p.grad is not None for p in result.parameters())
+
+
+def test_a_transposed_tie_and_an_unregistered_layer_stay_in_float_with_a_warning():
+    model = build(lambda m, x: m.hidden[0](F.linear(m.fc(x).relu(), m.fc.weight.t())))
+    model.hidden = [nn.Linear(6, 6)]
+    with pytest.warns(UserWarning, match="weights of linear stay in float"):
+        result = faithful(model, images())
+    assert sum(isinstance(layer, QuantLinear) for layer in result.modules()) == 1
+    with pytest.warns(UserWarning, match="weights of linear stay in float"):
+        faithful(Lambda(lambda m, x: model.hidden[0](m.fc(x)), fc=model.fc).eval(), images())
+
+
+def test_wide_activations_do_not_cost_the_weights_their_scale():
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 2)).eval(), images()
+    assert sqnr(calibrated(core.quantize(model, "standard", x, act_bits=32, check=False), x)(x), model(x)) > 35
 
 
 def test_layers_of_one_mode_and_stochastic_depth():

@@ -35,7 +35,8 @@ def convert_weighted(editor: Editor) -> None:
     for node in editor.nodes():
         if kind(node).startswith(_OTHER_PRODUCTS) and not _convert_call(editor, node, made):
             operands = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
-            if any(len(x.meta.get("shape", ())) > 1 and _comes_from_parameters(editor, x) for x in operands):
+            matrices = [x for x in operands if len(x.meta.get("shape", ())) > 1 and _is_static(x)]
+            if any(source.meta.get("is_parameter") for x in matrices for source in _sources(x)):
                 editor.left_in_float.append(node.meta["name"])
     editor.prune()
 
@@ -56,6 +57,9 @@ def _convert_call(editor: Editor, node: fx.Node, made: dict[Any, str]) -> bool:
         return False
     outputs = weight.meta["shape"][is_transposed]
     if bias is not None and (not _is_static(bias) or bias.meta.get("shape") != (outputs,)):
+        return False
+    computed = [each for each in (weight, bias) if each is not None and editor.tensor(each) is None]
+    if not all(_is_spent(editor, each, node) for each in computed):
         return False
     if is_transposed and editor.tensor(weight) is not None and not _only_multiplied(editor, weight):
         return False
@@ -97,32 +101,42 @@ def _build(function: Any, weight: Any, bias: Any, is_transposed: bool, options: 
 
 def _place(editor: Editor, node: fx.Node, layer: WeightedLayer, weight: fx.Node, bias: fx.Node | None) -> str:
     """The layer takes the place of the module that holds `weight` and `bias` if it can, and so keeps their names."""
-    is_computed = editor.tensor(weight) is None
-    path, _, name = (f"{node.meta['scope']}.weight" if is_computed else str(weight.target)).rpartition(".")
+    computed = [each for each in (weight, bias) if each is not None and editor.tensor(each) is None]
+    path, _, name = (f"{node.meta['scope']}.weight" if weight in computed else str(weight.target)).rpartition(".")
+    is_moved = weight not in computed and layer.weight is not editor.tensor(weight)  # it is transposed
+    for each in [*computed, *[weight] * is_moved]:
+        _forget(editor, each)
+    editor.frozen += [path or node.meta["name"]] * bool(computed)
     owner = editor.root.get_submodule(path)
-    own_bias = getattr(owner, "bias", None)
-    fits = name == "weight" and (own_bias is None or own_bias is editor.tensor(bias))
-    if is_computed:
-        editor.frozen.append(path or node.meta["name"])
-        sources = _sources(weight)
-        is_spent = all(user in sources or user is node for source in sources for user in source.users)
-        is_own = all(str(x.target).startswith(f"{path}.") for x in sources if editor.tensor(x) is not None)
-        fits = fits and is_spent and is_own
-    if path and fits and isinstance(owner, Scope):
-        if is_computed:
-            _forget(editor, weight)
+    held = [(getattr(owner, part, None), getattr(layer, part)) for part in ("weight", "bias")]
+    if path and name == "weight" and isinstance(owner, Scope) and all(old is None or old is new for old, new in held):
         editor.swap(owner, taking_over(layer, owner, "weight", "bias"))
         return path
-    if not is_computed and layer.weight is not editor.tensor(weight):  # transposed, and so no longer the same
-        _forget(editor, weight)
     return editor.add(f"{node.meta['scope']}.{'linear' if isinstance(layer, QuantLinear) else 'conv'}", layer)
 
 
+def _is_spent(editor: Editor, computed: fx.Node, call: fx.Node) -> bool:
+    """Whether the parameters behind a computed weight serve nothing else, so that its value can take their place."""
+    sources = _sources(computed)
+    held = [id(x) for _, x in editor.root.named_parameters(remove_duplicate=False)]
+    for source in sources:
+        if source.op == "call_module":
+            return False
+        if isinstance(tensor := editor.tensor(source), nn.Parameter):
+            owner = editor.root.get_submodule(str(source.target).rpartition(".")[0])
+            if held.count(id(tensor)) > 1 or editor.calls(owner):
+                return False
+    trained = [source for source in sources if _comes_from_parameters(editor, source)]
+    return all(user in sources or user is call for source in trained for user in source.users)
+
+
 def _forget(editor: Editor, weight: fx.Node) -> None:
-    """Removes the tensors that `weight` came from."""
-    for source in _sources(weight):
+    """Removes the tensors that served only to make `weight`."""
+    sources = _sources(weight)
+    for source in sources:
         source.meta["effect"] = False
-        if editor.tensor(source) is not None:
+        tensor = editor.tensor(source)
+        if tensor is not None and (isinstance(tensor, nn.Parameter) or set(source.users) <= set(sources)):
             path, _, name = str(source.target).rpartition(".")
             delattr(editor.root.get_submodule(path), name)
 
@@ -162,6 +176,4 @@ def _is_static(node: Any) -> bool:
 
 
 def _comes_from_parameters(editor: Editor, node: Any) -> bool:
-    return _is_static(node) and any(
-        isinstance(editor.tensor(x), nn.Parameter) or x.op == "call_module" for x in _sources(node)
-    )
+    return _is_static(node) and any(isinstance(editor.tensor(x), nn.Parameter) for x in _sources(node))

@@ -19,6 +19,8 @@ from core_plugin_standard.transforms.patterns import (
 
 # ONNX Runtime moves quantizers across these, or removes them, before it looks for patterns.
 _SEEN_THROUGH = CLAMPS | SELECTIONS | {"Slice", "Identity", "Dropout", "Cast", "Expand"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_FOLDED = {"BatchNormalization", "Add", "Mul", "Div"}
 # Their integer kernels round after adding the output's zero point, which moves ties if it is odd.
 _EXACT_WITH_EVEN_ZERO_POINT = {"Add", "Mul", "Concat", "Sigmoid", "AveragePool"}
 # QLinearAdd folds the zero points into one float32 term, which loses the finest input's bits at 2^16.
@@ -47,10 +49,20 @@ def _origin(node: ir.Node, index: int = 0) -> ir.Node | None:
     return _origin(above) if above is not None and above.op_type in _SEEN_THROUGH else above
 
 
+def _merged_into(node: ir.Node) -> ir.Node | None:
+    """The product with float weights into which ONNX Runtime may fold this batch norm or arithmetic with constants."""
+    if node.op_type in _PRODUCTS:
+        return node if constant(node, 1) is not None else None
+    varying = [index for index in range(len(node.inputs)) if constant(node, index) is None]
+    above = _origin(node, varying[0]) if node.op_type in _FOLDED and len(varying) == 1 else None
+    return None if above is None else _merged_into(above)
+
+
 def _fuses_inexactly(quantize: ir.Node) -> bool:
     node = _origin(quantize)
     if node is None or has_integer_operands(node):
         return False
+    node = _merged_into(node) or node
     if node.op_type == DQ:
         return not all(np.array_equal(constant(node, index), constant(quantize, index)) for index in (1, 2))  # type: ignore[arg-type]
     origins = [_origin(node, index) for index in range(len(node.inputs))]
