@@ -55,8 +55,11 @@ def record(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) ->
     recorder, result = listen(Recorder, model, example, functools.partial(is_leaf, handled=handled))
     outputs, tensors = Tree.split(result, "output", taken=example.tree.names)
     if not tensors or any(constant is not None for constant in outputs.constants):
-        remedy = "Return tensors, alone or in tuples, lists and dicts."
-        raise TraceError("the model returns something other than tensors.", remedy, name)
+        kinds = "".join({f", such as a {type(x).__name__}" for x in outputs.constants[-1:] if x is not None})
+        remedy = (
+            "Return tensors, alone or in tuples, lists and dicts. For transformers, set `config.use_cache = False`."
+        )
+        raise TraceError(f"the model returns something other than tensors{kinds}.", remedy, name)
     recorder.output(tensors)
     for marked_as, node in recorder.marks.items():
         node.meta["marks"] = (*node.meta.get("marks", ()), marked_as)

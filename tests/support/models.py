@@ -99,6 +99,11 @@ def snapshot(model):
     return state, modules, torch.get_rng_state().tolist()
 
 
+def varying(y):
+    """What differs between samples. A random network's output is mostly its biases, which would hide an error."""
+    return y - y.mean(0)
+
+
 def sqnr(found, expected):
     """In decibels."""
     return 20 * torch.log10(expected.norm() / (found - expected).norm()).item()

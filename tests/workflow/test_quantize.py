@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from float_networks import Residual, settled
-from models import Lambda, calibrated, images, round_trip, snapshot, sqnr
+from models import Lambda, calibrated, images, round_trip, snapshot, sqnr, varying
 from torch import nn
 from toy_target import ToyManager
 
@@ -29,9 +29,9 @@ def quantizers(model):
 @pytest.mark.parametrize("target", TARGETS)
 def test_with_enough_bits_it_computes_what_the_float_model_does(target):
     model, x = settled(Residual()), images(32)
-    result = calibrated(quantized(model, target, weight_bits=14, act_bits=14), x)
+    result = calibrated(quantized(model, target, weight_bits=12, act_bits=12), x)
     assert type(result(x)) is torch.Tensor
-    assert 50 < sqnr(result(x), model(x)) < 120
+    assert 35 < sqnr(varying(result(x)), varying(model(x))) < 80
 
 
 @pytest.mark.parametrize("fails", [False, True])

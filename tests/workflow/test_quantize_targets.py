@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from float_networks import Residual, settled
-from models import Lambda, calibrated, images, sqnr
+from models import Lambda, calibrated, images, sqnr, varying
 from runtime import integer_kernels, run_file
 from torch import nn
 
@@ -18,7 +18,7 @@ def test_every_layer_is_an_integer_kernel_in_onnx_runtime():
     artifact = core.export(result, "standard")
     assert artifact.report.problems == ()
     assert integer_kernels(artifact.model) == 9
-    assert sqnr(run_file(artifact.model, x)[0], model(x)) > 30
+    assert sqnr(varying(run_file(artifact.model, x)[0]), varying(model(x))) > 20
 
 
 @pytest.mark.parametrize("target", ["finn", "qonnx", "hls4ml"])

@@ -66,7 +66,7 @@ class OpenAttention(nn.MultiheadAttention):
     def _by_head(self, x: Tensor) -> Tensor:
         """The queries, keys and values, as (3, batch, heads, tokens, features)."""
         x = x.transpose(0, 1) if x.dim() == 3 and not self.batch_first else x
-        return x.unflatten(-1, (3, self.num_heads, self.head_dim)).movedim(-3, 0).transpose(-3, -2)
+        return torch.unflatten(x, -1, (3, self.num_heads, self.head_dim)).movedim(-3, 0).transpose(-3, -2)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
