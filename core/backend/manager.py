@@ -157,7 +157,7 @@ class BaseManager(ABC):
         with isolated():
             copy, found = copy_with_example(model, example)
             try:
-                prepared, lowered, report = self._lower(copy, found, provisional=True)
+                prepared, lowered, report = self._lower(copy, found, provisional=True, replayed=rehearse)
                 problems += report.problems
                 if lowered is not None and rehearse:
                     problems += self._build(prepared, lowered, report, verify=True).report.problems
@@ -168,9 +168,9 @@ class BaseManager(ABC):
         return Report(self.name, problems)
 
     def _lower(
-        self, copy: nn.Module, example: Example, provisional: bool
+        self, copy: nn.Module, example: Example, provisional: bool, replayed: bool = True
     ) -> tuple[Prepared, LoweredModel | None, Report]:
-        prepared = prepare(copy, example, self._registry.handled_classes, self.single_sample, provisional)
+        prepared = prepare(copy, example, self._registry.handled_classes, self.single_sample, provisional, replayed)
         handlers, problems = build_handlers(prepared, self)
         report = Report(self.name, [*self._shape_warnings(prepared), *self._model_problems(prepared), *problems])
         dynamic = self.dynamic_batch and prepared.batch_obstacle is None

@@ -11,6 +11,7 @@ from torch import fx, nn
 from core.backend.site import Site, find_sites
 from core.errors import ConfigError, CoreError, NotCalibratedError, UnsupportedError
 from core.graph.examples import Example, find_example
+from core.graph.execution import prune
 from core.graph.inputs import Inputs, example_call
 from core.graph.isolation import eval_copy
 from core.graph.replay import checked_trace
@@ -49,9 +50,17 @@ def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Exampl
 
 
 def prepare(
-    model: nn.Module, example: Example, handled: tuple[type, ...], single_sample: bool, provisional: bool = False
+    model: nn.Module,
+    example: Example,
+    handled: tuple[type, ...],
+    single_sample: bool,
+    provisional: bool = False,
+    replayed: bool = True,
 ) -> Prepared:
-    """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example."""
+    """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example.
+
+    Without `replayed`, the trace is not held against the model, and serves only to ask the handlers.
+    """
     _require_float32(model, example.inputs)
     _require_numbers(model)
     if provisional:
@@ -59,7 +68,8 @@ def prepare(
             record(model, example.inputs, handled)
     inputs = example.inputs.take(1) if single_sample else example.inputs
     try:
-        trace, obstacle = checked_trace(model, inputs, handled)
+        trace, obstacle = checked_trace(model, inputs, handled) if replayed else (record(model, inputs, handled), None)
+        prune(trace.graph)  # of its guards
     except CoreError as error:
         if inputs.batch_size == example.inputs.batch_size or isinstance(error, NotCalibratedError):
             raise

@@ -27,7 +27,11 @@ def fake_quantize(
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
         result: Tensor = _FakeQuantize.apply(x, scale, *bounds, rounding, clip_gradient)
         return result
-    return _scaled(ROUNDING[rounding](x / scale).clamp_(*bounds), scale)
+    steps = ROUNDING[rounding](x / scale)
+    # `clamp_` is not vectorized for bounds that are tensors.
+    return _scaled(
+        steps.clamp_(*bounds) if zero_point is None else steps.clamp_min_(bounds[0]).clamp_max_(bounds[1]), scale
+    )
 
 
 def fake_binarize(x: Tensor, scale: Tensor, clip_gradient: bool) -> Tensor:

@@ -53,7 +53,10 @@ def set_scales(
             first = first or inputs.cloned()
     assert first is not None
     remember_inputs(model, first)
-    first.call(model)  # layers remember their last input's grid, which was one batch's own until now
+    try:  # layers remember their last input's grid, which was one batch's own until now
+        first.take(min(first.batch_size, 2)).cloned().call(model)
+    except Exception:  # the model takes only whole batches
+        first.call(model)
     unreached = [path for path, each in model.named_modules() if isinstance(each, Quantizer) and not each.calibrated]
     if unreached:
         remedy = "If they serve optional arguments of `forward`, pass the batches as dicts."

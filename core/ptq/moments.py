@@ -13,7 +13,7 @@ from core.nn.weighted import WeightedLayer
 
 # Beyond these many patches, more change the result little. An even sample of them is taken.
 _MIN_PATCHES = 1 << 14
-_PATCHES_PER_INPUT = 12
+_PATCHES_PER_INPUT = 10
 _CHUNK = 1 << 21  # the most values gathered at once
 _BAND = 384
 

@@ -15,7 +15,7 @@ from core.graph.inputs import Inputs
 from core.graph.isolation import bare
 from core.graph.leaves import detach_layers, is_leaf
 from core.graph.objects import contents
-from core.graph.recorder import Recorder
+from core.graph.recorder import Recorder, function_name
 from core.graph.scripted import is_scripted
 from core.graph.tracer import close, listen
 from core.nn import QuantLayer
@@ -51,15 +51,21 @@ class Route:
             if is_replayed:
                 others = inputs.replace([x.flip(-1) if x.dim() else x for x in inputs.tensors])
                 expected = [x for x in map(plain, contents(others.cloned().call(model))) if isinstance(x, Tensor)]
-                if not all(map(close, Walk(self, others).outputs(), expected)):
+                if not all(map(close, Walk(self, others, quick=False).outputs(), expected)):
                     raise TraceError("a second run differs from the recorded one.", layer=type(model).__name__)
 
 
 class Walk:
     """One batch on its way along a route. It holds only the values that later nodes need."""
 
-    def __init__(self, route: Route, inputs: Inputs, originals: Mapping[int, Tensor] | None = None) -> None:
-        """With `originals`, the float model runs: no quantizers, and these values for the tensors of these ids."""
+    def __init__(
+        self, route: Route, inputs: Inputs, originals: Mapping[int, Tensor] | None = None, quick: bool = True
+    ) -> None:
+        """With `originals`, the float model runs: no quantizers, and these values for the tensors of these ids.
+
+        With `quick`, the last bits may differ from the model's.
+        """
+        self._is_quick = quick
         self.route, self._originals, self._position = route, originals, 0
         self.values: Values = dict(zip(input_nodes(route.graph), inputs.tensors, strict=True))
 
@@ -99,8 +105,9 @@ class Walk:
         return size_of({id(x): x for x in map(exact, leaves(held)) if isinstance(x, Tensor)}.values())
 
     def _evaluate(self, node: fx.Node) -> Any:
+        values = {source: self._laid_out(self.values[source], node) for source in node.all_input_nodes}
         if self._originals is None or node.op != "call_module" or is_scripted(node.meta["layer"]):
-            return evaluate(node, self.values)
+            return evaluate(node, values)
         layer = bare(node.meta["layer"])
         for members in (layer._parameters, layer._buffers):
             members.update({name: self._originals[id(x)] for name, x in members.items() if id(x) in self._originals})
@@ -108,8 +115,18 @@ class Walk:
             for slot in SLOTS:
                 if hasattr(layer, slot):
                     setattr(layer, slot, None)
-        args, kwargs = map_leaves(plain, arguments(node, self.values))
+        args, kwargs = map_leaves(plain, arguments(node, values))
         return map_leaves(plain, layer(*args, **kwargs))
+
+    def _laid_out(self, x: Any, reader: fx.Node) -> Any:
+        """Convolutions and pools are quicker with the channels last. What depends on the layout gets the usual one."""
+        if not self._is_quick or not isinstance(exact(x), Tensor):
+            return x
+        layer = reader.meta.get("layer")
+        if isinstance(layer, nn.Conv2d) and x.dim() == 4:
+            return x.contiguous(memory_format=torch.channels_last)
+        is_view = callable(reader.target) and function_name(reader.target).startswith(("view", "as_strided"))
+        return x.contiguous() if is_view or (layer is not None and is_scripted(layer)) else x
 
 
 def routes_of(model: nn.Module, batches: Sequence[Inputs]) -> list[Route]:

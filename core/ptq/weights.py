@@ -18,7 +18,7 @@ from core.tensor.quant_tensor import exact
 # A layer that takes at most this many products for a pass gets more passes, and tries these multiples of its scale.
 _SMALL_LAYER = 1 << 28
 _WELL_SAMPLED = 8  # patches for each input, below which the costs of two scales cannot be told apart
-_FACTORS = (0.8, 0.9, 1.1, 1.25)
+_FACTORS = (0.85, 1.15)
 # Where to leave a float weight, in steps from its grid point, so that noise cannot change its code.
 _INSIDE = {"floor": lambda x: 0.25, "ceil": lambda x: -0.25, "to_zero": lambda x: 0.25 * x.sign()}
 
@@ -97,7 +97,7 @@ class _Problem:
         def rounded(x: Tensor, index: int) -> Tensor:
             step = scale[:, index]
             x = torch.where(x >= 0, step, -step) if grid.kind == "binary" else (x / step).round_().mul_(step)
-            return x.clamp_(lowest[:, index], highest[:, index])
+            return x.clamp_min_(lowest[:, index]).clamp_max_(highest[:, index])
 
         return rounded, grid, low, high
 
