@@ -1,6 +1,5 @@
 """Quantizes a float model for a target."""
 
-import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +25,8 @@ from core.graph.tracing import checked_program, skeleton_copy
 from core.nn import QuantLayer
 from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
+from core.ptq.calibration import calibrating
+from core.ptq.transaction import quantizers_of
 from core.quant import Quantizer, Recipe
 from core.quant.quantizers import RuleQuantizer
 from core.tensor.quant_tensor import grid_of
@@ -152,10 +153,7 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
         )
         twin.weight_quant = twin.bias_quant = None  # type: ignore[assignment]
         twin.register_forward_pre_hook(note)
-    with contextlib.ExitStack() as stack:
-        for module in copy.modules():
-            if isinstance(module, Quantizer):
-                stack.enter_context(module.calibrating())
+    with calibrating(quantizers_of(copy)):
         example.cloned().call(copy)
     return lacking
 

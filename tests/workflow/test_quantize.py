@@ -132,7 +132,6 @@ def test_overrides():
         ({"overrides": {"stem.weight_quant": 4}}, "a spec"),
         ({"overrides": [Int(4)]}, "a dict"),
         ({"overrides": {"stem.weight_quant": IntBias()}}, "^stem.weight_quant: IntBias"),
-        ({"overrides": {"stem.input_quant": None, "stem.weight_quant": Int(4), "*.act_quant": None}}, "no quantizer"),
         ({"weight_bits": 0}, "`weight_bits` cannot be 0"),
         ({"act_bits": 2.5}, "`act_bits`"),
         ({"fold_batch_norm": "yes"}, "True or False"),
@@ -141,6 +140,12 @@ def test_overrides():
 def test_bad_options_raise(options, message):
     with pytest.raises(core.ConfigError, match=message):
         quantized(Lambda(lambda m, x: m.stem(x), stem=nn.Conv2d(2, 2, 1)), **options)
+
+
+def test_emptying_a_slot_that_is_empty_raises():
+    model = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 2))  # the ReLU quantizes the last layer's input
+    with pytest.raises(core.ConfigError, match="matches no quantizer"):
+        quantized(model, overrides={"2.input_quant": None})
 
 
 def test_models_and_targets_that_do_not_fit_raise():
