@@ -57,17 +57,22 @@ class BaseHandler(nn.Module, ABC):
             )
         self.absorbed.append(site)
 
-    def error(self, message: str, remedy: str) -> None:
-        """Reports that the target cannot compute this site. The export will not go ahead."""
-        self._report(message, remedy, "error")
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has reported an error."""
+        return any(problem.severity == "error" for problem in self._problems)
 
-    def warn(self, message: str, remedy: str) -> None:
+    def error(self, message: str, remedy: str, site: Site | None = None) -> None:
+        """Reports that the target cannot compute its site, or the absorbed `site`. The export will not go ahead."""
+        self._report(message, remedy, "error", site or self.site)
+
+    def warn(self, message: str, remedy: str, site: Site | None = None) -> None:
         """Reports that the result is right, but not what a user would hope for."""
-        self._report(message, remedy, "warning")
+        self._report(message, remedy, "warning", site or self.site)
 
-    def _report(self, message: str, remedy: str, severity: Literal["error", "warning"]) -> None:
-        part = f"{self.site.part}: " if self.site.part else ""
-        self._problems.append(Problem(self.site.name, part + message, remedy, severity))
+    def _report(self, message: str, remedy: str, severity: Literal["error", "warning"], site: Site) -> None:
+        part = f"{site.part}: " if site.part else ""
+        self._problems.append(Problem(site.name, part + message, remedy, severity))
 
 
 class AsIsHandler(BaseHandler):

@@ -28,12 +28,13 @@ def build_handlers(prepared: Prepared, manager: "BaseManager") -> tuple[dict[fx.
     for failure in manager._registry.failures:
         problems.append(Problem(failure.layer, f"this plugin is left out: {failure.cause}", failure.remedy, "warning"))
     absorbed: set[Site] = set()
+    by_site: dict[Site, list[Problem]] = {}
     for node, site in prepared.sites.items():
         if site in absorbed:
             continue
         choice = _choose(site, manager)
         if isinstance(choice, Problem):
-            problems.append(choice)
+            by_site[site] = [choice]
             continue
         try:
             handler = choice()
@@ -42,15 +43,16 @@ def build_handlers(prepared: Prepared, manager: "BaseManager") -> tuple[dict[fx.
         except PluginError:
             raise
         except CoreError as error:
-            problems.append(Problem(site.name, error.cause, error.remedy))
+            by_site[site] = [Problem(site.name, error.cause, error.remedy)]
             continue
         except Exception as error:
             remedy = f"Report this to the makers of `{choice.__module__}`."
             raise PluginError(f"{choice.__name__} failed: {error!r}.", remedy, site.name) from error
         handlers[node] = handler
-        problems += handler._problems
         absorbed.update(handler.absorbed)
-    return handlers, problems
+    manager.review(list(handlers.values()))
+    by_site |= {handler.site: handler._problems for handler in handlers.values()}
+    return handlers, problems + [problem for site in prepared.sites.values() for problem in by_site.get(site, ())]
 
 
 def _choose(site: Site, manager: "BaseManager") -> type[BaseHandler] | Problem:

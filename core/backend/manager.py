@@ -3,7 +3,8 @@
 import functools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import torch
@@ -25,7 +26,8 @@ from core.errors import ConfigError, CoreError, PluginError, warn
 from core.graph.examples import Example
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
-from core.quant import Recipe
+from core.ptq.transaction import quantizers_of
+from core.quant import Quantizer, Recipe
 
 
 class BaseManager(ABC):
@@ -89,6 +91,32 @@ class BaseManager(ABC):
     def keeps(self, site: Site) -> bool:
         """Whether an ordinary torch layer or function that has no handler may stay as it is. If not, it is an error."""
         return True
+
+    def review(self, handlers: Sequence[BaseHandler]) -> None:
+        """Looks at the whole model, once all handlers are prepared. It reports through their `error` and `warn`."""
+        return
+
+    def constraints(self, sites: Sequence[Site]) -> Mapping[Quantizer, Callable[[Tensor], Tensor]]:
+        """The `constraint` of each of the sites' quantizers that needs one. They may refer to any of the quantizers."""
+        return {}
+
+    @classmethod
+    def constrain(cls, model: nn.Module, example: Any = None) -> None:
+        """Ties the model's scales together, in place, so that neither training nor calibration can make them illegal.
+
+        `core.quantize` does this itself. Call it on a model built by hand, and again after replacing a quantizer.
+        """
+        if cls.constraints is BaseManager.constraints:
+            return
+        manager = cls()
+        with isolated():
+            twin, found = copy_with_example(model, example)
+            own = dict(zip(map(id, quantizers_of(twin)), quantizers_of(unwrap(model)), strict=True))
+            prepared = prepare(twin, found, manager._registry.handled_classes, cls.single_sample, True, False)
+            # In the copy, the model's own quantizers stand in for the twin's.
+            constraints = deepcopy(dict(manager.constraints(list(prepared.sites.values()))), dict(own))
+        for quantizer in own.values():
+            quantizer.constraint = constraints.get(quantizer)
 
     @classmethod
     def apply_model_transforms(cls, model: Any) -> Any:

@@ -1,7 +1,7 @@
 """What all quantized layers share."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +35,13 @@ class QuantLayer(nn.Module, ABC):
         return_quant_tensor: Return a QuantTensor, if the output lies on a grid.
         channels: The size of dimension 1, which per-channel activation scales need in advance.
         args, kwargs: For the torch layer that follows this class in the MRO.
+
+    Attributes:
+        homogeneous: Set it in a subclass whose `compute` works on each channel alone, and turns a positive factor on a
+            channel into the same factor on the result, as a pool does. Equalization then reaches across it.
     """
 
+    homogeneous: ClassVar[bool] = False
     input_quant: Quantizer | None
     output_quant: Quantizer | None
     # The shape of the last input: a hint for `export`, and no part of the saved state.

@@ -12,6 +12,7 @@ from torch import nn
 from core._options import is_whole, require
 from core.errors import CalibrationError, TraceError, warn
 from core.graph.inputs import Inputs, unwrap
+from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import calls, count_of, first_calls, progress_bar, size_of
 from core.ptq.calibration import checked_rule, set_scales
@@ -49,7 +50,7 @@ def optimize(
     """
     model, rule = unwrap(model), checked_rule(scale, "optimize")
     with _working_on(model, batches, cache_bytes) as (kept, rest):
-        if all(type(module).__module__.startswith(("core.", "torch.")) for module in model.modules()):
+        if not _has_own_code(model):
             with contextlib.suppress(TraceError):
                 equalize_regions(model, kept, progress)
         set_scales(model, itertools.chain(kept, rest), rule or Headroom(), progress, count_of(batches))
@@ -93,6 +94,13 @@ def correct_bias(
     model = unwrap(model)
     with _working_on(model, batches, cache_bytes) as (kept, _):
         _by_layer(model, kept, cache_bytes, progress, weights=False, biases=True)
+
+
+def _has_own_code(module: nn.Module) -> bool:
+    """A quantized layer's code sees only that layer's inputs."""
+    if isinstance(module, QuantLayer):
+        return False
+    return not type(module).__module__.startswith(("core.", "torch.")) or any(map(_has_own_code, module.children()))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from core.graph.module import TracedModule
 from core.graph.recorder import function_name
 from core.graph.runtime import by_mode, only_in
 from core.graph.signatures import named_arguments
-from core.nn import QuantActivation, QuantConv1d, QuantConv2d, QuantEltwiseAdd, QuantLinear
+from core.nn import QuantActivation, QuantConv1d, QuantConv2d, QuantEltwiseAdd, QuantLayer, QuantLinear
 from core.nn.activation import ActivationLayer
 from core.ptq.ownership import reader_counts
 from core.quant import Fixed, Quantizer
@@ -124,8 +124,11 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
         return False
     layer, name = node.meta.get("layer"), function_name(node.target).strip("_") if callable(node.target) else ""
     if layer is not None:
-        is_ours = type(layer).__module__.startswith(("torch.", "core."))
-        if not is_ours or not all(_adapts(each) for each in layer.children() if isinstance(each, Quantizer)):
+        if not all(_adapts(each) for each in layer.children() if isinstance(each, Quantizer)):
+            return False
+        if isinstance(layer, QuantLayer) and layer.homogeneous:
+            return len(operands) == 1 and region.axis == 1 and operands[0][:2] == shapes[node][:2]
+        if not type(layer).__module__.startswith(("torch.", "core.")):
             return False
         layer = layer.module if isinstance(layer, QuantActivation) else layer
     before, after = operands[0], shapes[node]

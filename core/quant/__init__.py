@@ -1,5 +1,6 @@
 """What to quantize to: the specs that layers take, the rules that set their scales, and the Quantizer contract."""
 
+from core.quant.current import current_scales
 from core.quant.quantizer import Quantizer
 from core.quant.recipe import Recipe
 from core.quant.scale_rules import MSE, AbsMax, AbsMean, Fixed, Learned, MeanSigma, MinMax, Percentile
@@ -21,4 +22,5 @@ __all__ = [
     "Recipe",
     "Ternary",
     "Trunc",
+    "current_scales",
 ]

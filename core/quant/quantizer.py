@@ -2,6 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, final
 
 import attrs
@@ -23,10 +24,13 @@ class Quantizer(nn.Module, ABC):
     Attributes:
         clip_gradient: Whether the gradient stops at values outside the grid's range.
         widens: Whether a weight's scale may be made larger than `grid` says, so that an `IntBias` fits.
+        constraint: A function from the scale that `grid` chose to the one that is used, with which a target keeps
+            several scales in step. It is pickled with the model, and is no part of the `state_dict`.
     """
 
     clip_gradient: bool = True
     widens: bool = True
+    constraint: Callable[[Tensor], Tensor] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -67,6 +71,8 @@ class Quantizer(nn.Module, ABC):
             raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
         if min_scale is not None and self.widens and grid.kind == "int":  # a binary scale is the weight itself
             grid = _widened(grid, min_scale)
+        if self.constraint is not None:
+            grid = attrs.evolve(grid, scale=self.constraint(grid.scale))
         return QuantTensor(snap(wide, grid, self.clip_gradient), grid, None if x.dtype == wide.dtype else x.dtype)
 
 

@@ -65,18 +65,25 @@ class RuleQuantizer(SavedQuantizer):
         start = self.rule.init if isinstance(self.rule, Learned) else None
         return start if isinstance(start, Fixed) and (self.form.symmetric or start.zero_point is not None) else None
 
-    def _grid(self, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, octaves: Tensor | None = None) -> Grid:
-        """The grid of an unrounded fit, grown by `octaves`."""
+    def _grid(self, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, growth: Tensor | None = None) -> Grid:
+        """The grid of an unrounded fit."""
         form = self.form
-        fallback = (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / form.max_code
-        scale = torch.where(scale > 0, scale.clamp(min=_MIN_SCALE), fallback)
-        if form.power_of_two:
-            exponent = torch.log2(scale)
-            scale = torch.exp2(exponent.ceil() if octaves is None else ceil_ste(exponent + octaves))
-        elif octaves is not None:
-            scale = scale * torch.exp2(octaves)
+        scale = final_scale(scale, self.scale_of_zeros, form.power_of_two, growth)
         whole = form.whole_zero_point(zero_point)
         return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape))
+
+    @property
+    def scale_of_zeros(self) -> float:
+        return (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / self.form.max_code
+
+
+def final_scale(fitted: Tensor, of_zeros: Tensor | float, power_of_two: bool, growth: Tensor | None) -> Tensor:
+    scale = torch.where(fitted > 0, fitted.clamp(min=_MIN_SCALE), of_zeros)
+    octaves = None if growth is None else (growth * _OCTAVES_PER_UNIT).clamp(-_MAX_OCTAVES, _MAX_OCTAVES)
+    if power_of_two:
+        exponent = torch.log2(scale)
+        return torch.exp2(exponent.ceil() if octaves is None else ceil_ste(exponent + octaves))
+    return scale if octaves is None else scale * torch.exp2(octaves)
 
 
 class FixedQuantizer(RuleQuantizer):
@@ -146,8 +153,11 @@ class TrackingQuantizer(RuleQuantizer):
             if not self.is_activation:
                 return self._grid(shape, *self._fit(x))
             raise not_calibrated(self)
-        octaves = None if self.growth is None else (self.growth * _OCTAVES_PER_UNIT).clamp(-_MAX_OCTAVES, _MAX_OCTAVES)
-        return self._grid(shape, self.scale, self.scale if self.zero_point is None else self.zero_point, octaves)
+        return self._grid(shape, self.scale, self.scale if self.zero_point is None else self.zero_point, self.growth)
+
+    @property
+    def is_calibrating(self) -> bool:
+        return self._observed is not None
 
     @contextlib.contextmanager
     def calibrating(self, rule: ScaleRule | None = None) -> Iterator[None]:

@@ -1,6 +1,10 @@
 """What a target wants of a float model that is quantized for it."""
 
+from collections.abc import Callable
+
 import attrs
+import torch
+from torch import nn
 
 from core._options import require, strict_options
 from core.quant.scale_rules import Learned
@@ -22,9 +26,15 @@ class Recipe:
         low_bit_weight: Takes the place of `weight` below 7 bits, if it is not None.
         activation: The same as `weight`, for activations. With `signed=None`, a tensor that is never negative is
             unsigned, and has no zero point.
-        bias: The spec of a bias whose layer has quantized weights and one input scale, or None.
+        bias: The spec of a bias, or None. An `IntBias` serves the layers with quantized weights and one input scale.
         fold_batch_norm: Whether a batch norm becomes part of the layer before it, wherever that is the same.
-        quantize_conv_output: Whether each convolution's result is quantized, after its ReLU if it has one.
+        activate_early: Whether a ReLU, leaky or clipping, moves ahead of the max pools, dropouts and flattening before
+            it, to the layer that it can be fused with. The model computes the same.
+        replace: Gives the target's own version of a torch layer without weights, or None to keep it. It is asked for
+            each call, with the shape of the input. A mean over an image is shown to it as `AdaptiveAvgPool2d(1)`.
+        quantize_inputs_of: Further classes of layers whose inputs are quantized. A sum is a `QuantEltwiseAdd`.
+        quantize_results_of: The classes of layers whose results are quantized, after the activation if one alone reads
+            the result: a ReLU, a clipping one, or a `QuantActivation` from `replace`.
         share_add_scale: Whether the two inputs of a sum are put on one grid.
         share_cat_scale: The same for the inputs of `cat`.
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
@@ -36,7 +46,10 @@ class Recipe:
     activation: Int = attrs.field(default=Int(8))
     bias: Spec | None = attrs.field(default=IntBias())
     fold_batch_norm: bool = True
-    quantize_conv_output: bool = False
+    activate_early: bool = False
+    replace: Callable[[nn.Module, torch.Size], nn.Module | None] | None = None
+    quantize_inputs_of: tuple[type[nn.Module], ...] = ()
+    quantize_results_of: tuple[type[nn.Module], ...] = ()
     share_add_scale: bool = False
     share_cat_scale: bool = False
     integer_only: bool = False
@@ -48,6 +61,11 @@ class Recipe:
                 require(isinstance(value, Int) or is_unset, self, option, value, "an `Int` spec")
             elif option == "bias":
                 require(value is None or isinstance(value, Spec), self, option, value, "a spec or None")
+            elif option == "replace":
+                require(value is None or callable(value), self, option, value, "a function or None")
+            elif option.startswith("quantize_"):
+                holds = isinstance(value, tuple) and all(isinstance(each, type) for each in value)
+                require(holds, self, option, value, "a tuple of layer classes")
             else:
                 require(isinstance(value, bool), self, option, value, "True or False")
 

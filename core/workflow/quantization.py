@@ -15,6 +15,7 @@ from core.graph.assembly import Program, assemble
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, example_call, unwrap
 from core.graph.isolation import eval_copy, isolated
+from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
 from core.graph.rewrites.folding import fold_batch_norms
@@ -28,7 +29,7 @@ from core.nn.weighted import WeightedLayer
 from core.ptq.calibration import calibrating
 from core.ptq.transaction import quantizers_of
 from core.quant import Quantizer, Recipe
-from core.quant.quantizers import RuleQuantizer
+from core.quant.quantizers import BiasQuantizer, RuleQuantizer
 from core.tensor.quant_tensor import grid_of
 from core.workflow.catalog import manager_for
 from core.workflow.overrides import assign, chosen_slots
@@ -87,6 +88,7 @@ def quantize(
         remember_inputs(result, Inputs.bind(result, *example_call(example)))
     if editor.program.eval_only:
         result.eval()
+    manager.constrain(result, example)
     if check:
         try:
             raise_errors(manager()._check(result, example, rehearse=False))
@@ -111,6 +113,10 @@ def _rewritten(editor: Editor, recipe: Recipe, weight_bits: int, act_bits: int, 
     convert_functions(editor)
     if recipe.fold_batch_norm:
         fold_batch_norms(editor)
+    if recipe.activate_early:
+        activate_early(editor)
+    if recipe.replace is not None:
+        replace_layers(editor, recipe.replace)
     layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
     if not layers:
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
@@ -128,7 +134,7 @@ def _rewritten(editor: Editor, recipe: Recipe, weight_bits: int, act_bits: int, 
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
     for layer in _without_accumulator_grid(result, editor.program.example):
-        if (layer, "bias_quant") not in chosen:
+        if isinstance(layer.bias_quant, BiasQuantizer) and (layer, "bias_quant") not in chosen:
             layer.bias_quant = None
     return result
 

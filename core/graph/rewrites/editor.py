@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from core.graph.assembly import Program
 from core.graph.execution import Values, arguments, execute, prune
 from core.graph.inputs import unique
-from core.graph.isolation import eval_copy
+from core.graph.isolation import bare, eval_copy
 from core.graph.modes import is_choice
 from core.graph.recorder import function_name, run
 from core.graph.runtime import rebuild
@@ -71,6 +71,16 @@ class Editor:
         new.training = old.training
         for parent in list(self.root.modules()):
             parent._modules.update({name: new for name, child in parent._modules.items() if child is old})
+
+    def substitute(self, node: fx.Node, new: nn.Module) -> None:
+        """For this call alone. The first call of a shared layer keeps its name, and the others get a number."""
+        old, path = self.layer(node), str(node.target)
+        for other in self.calls(old):
+            if other is not node and other.target == path:
+                other.target = self.add(path, bare(old))
+        parent, _, name = path.rpartition(".")
+        self.root.get_submodule(parent)._modules[name] = new.train(old.training)
+        node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
 
     def add(self, wanted: str, layer: nn.Module) -> str:
         """Adds a layer under the path `wanted`, numbered if that is taken, and returns the path."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
@@ -29,6 +30,7 @@ def _pool(layer: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
 _LAYERS: dict[str, Callable[..., nn.Module | None]] = {
     "relu": nn.ReLU,
     "relu6": nn.ReLU6,
+    "leaky_relu": nn.LeakyReLU,
     "hardtanh": nn.Hardtanh,
     "clamp": _clamp,
     "clip": _clamp,
@@ -65,13 +67,27 @@ def convert_functions(editor: Editor) -> None:
     editor.prune()
 
 
+def convert_means(editor: Editor) -> None:
+    """A mean over the height and the width becomes a pool."""
+    for node in editor.nodes():
+        given: dict[str, Any] = dict(zip(("input", "dim", "keepdim"), node.args, strict=False)) | node.kwargs
+        if kind(node) != "mean" or given.get("dtype") or not is_activation(given["input"]):
+            continue
+        shape, dims = given["input"].meta["shape"], leaves(given.get("dim", given.get("axis")))
+        if len(shape) == 4 and all(isinstance(dim, int) for dim in dims) and {dim % 4 for dim in dims} == {2, 3}:
+            pool = _replace(editor, node, "mean", nn.AdaptiveAvgPool2d(1), given["input"])
+            if len(pool.meta["shape"]) == 2:
+                flat = editor.after(pool, editor.add(f"{pool.meta['scope']}.flatten", nn.Flatten()), list(pool.users))
+                flat.meta["keeps"], pool.meta["shape"] = True, torch.Size([*shape[:2], 1, 1])
+
+
 def channels_of(node: fx.Node) -> int | None:
     shape = node.meta["shape"]
     return shape[1] or None if len(shape) > 1 else None
 
 
-def _replace(editor: Editor, node: fx.Node, name: str, layer: nn.Module, *args: Any) -> None:
-    editor.replace(node, editor.add(f"{node.meta['scope']}.{name}", layer), *args)
+def _replace(editor: Editor, node: fx.Node, name: str, layer: nn.Module, *args: Any) -> fx.Node:
+    return editor.replace(node, editor.add(f"{node.meta['scope']}.{name}", layer), *args)
 
 
 def _convert_cat(editor: Editor, node: fx.Node) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 from torch import fx, nn
 
 from core.graph import runtime
-from core.graph.isolation import bare
 from core.graph.modes import is_choice
 from core.graph.rewrites.editor import Editor, is_activation, kind, readers
 from core.graph.rewrites.functional import channels_of
 from core.nn import (
+    QuantActivation,
     QuantAdaptiveAvgPool2d,
     QuantAvgPool2d,
     QuantCat,
@@ -18,7 +18,6 @@ from core.nn import (
     QuantHardTanh,
     QuantIdentity,
     QuantLayer,
-    QuantLinear,
     QuantReLU,
     QuantSigmoid,
     QuantTanh,
@@ -26,7 +25,7 @@ from core.nn import (
 from core.nn.weighted import WeightedLayer
 from core.quant import Recipe
 
-_CLAMPS = (nn.ReLU, nn.Hardtanh)
+_CLAMPS = (nn.ReLU, nn.Hardtanh, QuantActivation)  # each is one kernel with the layer before it
 _ACTIVATIONS: dict[type, Any] = {nn.ReLU: QuantReLU, nn.Sigmoid: QuantSigmoid, nn.Tanh: QuantTanh}
 _FUSED = (*_CLAMPS, *_ACTIVATIONS)  # each has a quantized layer of its own
 _AVERAGES = (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
@@ -66,16 +65,19 @@ class Placement:
         recipe, layer = self._recipe, self._editor.layer(node)
         if isinstance(layer, WeightedLayer):
             self._want_input(node)
-            if recipe.quantize_conv_output and not isinstance(layer, QuantLinear):
-                self._want_result(self._fused_end(node))
         elif self._shares_scale(layer):
             self._fill(layer, "input_quant", node)
+        elif isinstance(layer, recipe.quantize_inputs_of):
+            for index in range(len(node.all_input_nodes)):
+                self._want_input(node, index)
         elif recipe.integer_only:
             is_pool = isinstance(layer, _AVERAGES) or kind(node) in _AVERAGE_FUNCTIONS
             if is_pool or (isinstance(layer, _MAX_POOLS) and self._is_fused(self._chain(node.args[0])[-1])):
                 self._want_input(node)
             elif isinstance(layer, nn.Hardtanh):  # hardware clips by saturating a format
                 self._want_result(node)
+        if isinstance(layer, recipe.quantize_results_of):
+            self._want_result(self._fused_end(node))
 
     def _shares_scale(self, layer: Any) -> bool:
         if isinstance(layer, QuantCat):
@@ -85,16 +87,16 @@ class Placement:
     def _want_result(self, node: fx.Node) -> None:
         self._wanted[node] = readers(node)
 
-    def _want_input(self, node: fx.Node) -> None:
+    def _want_input(self, node: fx.Node, index: int = 0) -> None:
         """The quantizer goes as early as it can, which is cheaper for hardware, and ahead of any dropout."""
-        first = node.all_input_nodes[0]
+        first = node.all_input_nodes[index]
         if "shape" not in first.meta:
             return
         chain = [node, *self._chain(first)]
         top = chain[-1]
         if not (self._recipe.integer_only or self._is_fused(top) or self._wanted.get(top) == readers(top)):
             # A part of a tensor, such as one token, may need a far smaller range than the whole.
-            parts = [index for index, x in enumerate(chain[:-1]) if index and self._takes_a_part(x)]
+            parts = [depth for depth, x in enumerate(chain[:-1]) if depth and self._takes_a_part(x)]
             chain = chain[: min(parts, default=len(chain)) + 1]
         reader, source = chain[-2:]
         if self._recipe.integer_only or self._is_fused(source):
@@ -116,9 +118,9 @@ class Placement:
     def _is_fused(self, node: fx.Node) -> bool:
         return isinstance(self._editor.layer(node), _FUSED)
 
-    def _fused_end(self, conv: fx.Node) -> fx.Node:
-        """The ReLU that alone reads the convolution's result, or else the convolution."""
-        node = conv
+    def _fused_end(self, start: fx.Node) -> fx.Node:
+        """The activation that alone reads a layer's result, or else the layer."""
+        node = start
         while len(readers(node)) == 1:
             (node,) = readers(node)
             layer = self._editor.layer(node)
@@ -126,7 +128,7 @@ class Placement:
                 return node
             if not node.meta.get("keeps") or not (isinstance(layer, _PASSED) or kind(node) in _PASSED_FUNCTIONS):
                 break
-        return conv
+        return start
 
     def _quantize(self, source: fx.Node, needing: list[fx.Node]) -> None:
         editor = self._editor
@@ -138,7 +140,7 @@ class Placement:
             self._carriers.add(source)
         elif own is not None:
             if own is not layer:
-                self._substitute(source, layer, own)
+                editor.substitute(source, own)
             self._fill(own, "act_quant" if isinstance(layer, _FUSED) else "output_quant", source)
             self._carriers.add(source)
         elif isinstance(reader, WeightedLayer) and len(editor.calls(reader)) == 1:
@@ -165,16 +167,6 @@ class Placement:
         if isinstance(layer, nn.AdaptiveAvgPool2d):
             return QuantAdaptiveAvgPool2d(layer.output_size, **options)  # type: ignore[arg-type]
         return None
-
-    def _substitute(self, node: fx.Node, old: nn.Module, new: nn.Module) -> None:
-        """The first call of a shared layer keeps its name. The others get a number."""
-        editor, path = self._editor, str(node.target)
-        for other in editor.calls(old):
-            if other is not node and other.target == path:
-                other.target = editor.add(path, bare(old))
-        parent, _, name = path.rpartition(".")
-        editor.root.get_submodule(parent)._modules[name] = new.train(old.training)
-        node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
 
     def _name(self, node: fx.Node) -> str:
         """A path beside the node's own."""

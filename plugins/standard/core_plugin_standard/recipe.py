@@ -5,11 +5,12 @@ and an activation's zero point cost it nothing. Nor does the zero point of a nar
 `code - zero_point` in a byte. Its sums and concatenations rescale their inputs.
 """
 
+from core.nn import QuantConv1d, QuantConv2d
 from core.quant import Int, Recipe
 
 RECIPE = Recipe(
     weight=Int(8, per_channel=True),
     low_bit_weight=Int(4, per_channel=True, symmetric=False),
     activation=Int(8, symmetric=False),
-    quantize_conv_output=True,
+    quantize_results_of=(QuantConv1d, QuantConv2d),
 )

@@ -1,0 +1,58 @@
+"""Fits the layers without weights to a target: their order, and the target's own versions of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from core.errors import PluginError
+from core.graph.rewrites.editor import Editor, is_activation, kind, readers
+from core.graph.rewrites.functional import convert_means
+
+# These hand on some of their input's values, and a function that never falls leaves the choice as it is.
+_SELECTING = (nn.Identity, nn.Flatten, nn.MaxPool1d, nn.MaxPool2d)
+_SELECTING_FUNCTIONS = ("flatten", "view", "reshape", "contiguous")
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
+_DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d")
+
+
+def activate_early(editor: Editor) -> None:
+    for node in editor.nodes():
+        while node.args and _commutes(editor, node, node.args[0]):
+            before: Any = node.args[0]
+            source = before.args[0]
+            node.replace_all_uses_with(before)
+            node.args, before.args = (source,), (node, *before.args[1:])
+            before.prepend(node)
+            node.meta["shape"] = source.meta["shape"]
+
+
+def _commutes(editor: Editor, activation: fx.Node, before: Any) -> bool:
+    function, layer = editor.layer(activation), editor.layer(before)
+    is_linear = type(function) is nn.ReLU or (type(function) is nn.LeakyReLU and function.negative_slope >= 0)
+    if not (is_linear or type(function) in (nn.Hardtanh, nn.ReLU6)) or not is_activation(before):
+        return False
+    if not before.meta.get("keeps") or readers(before) != [activation] or not is_activation(before.args[0]):
+        return False
+    if len(readers(before.args[0])) > 1:  # there is nothing to fuse it with
+        return False
+    if type(layer) in _DROPOUTS or kind(before) in _DROPOUT_FUNCTIONS:  # in training it scales the values
+        return is_linear
+    return type(layer) in _SELECTING or kind(before) in _SELECTING_FUNCTIONS
+
+
+def replace_layers(editor: Editor, replace: Callable[[nn.Module, torch.Size], nn.Module | None]) -> None:
+    convert_means(editor)
+    for node in editor.nodes():
+        layer, sources = editor.layer(node), node.all_input_nodes
+        is_torch_layer = type(layer).__module__.startswith("torch.nn") and next(layer.parameters(), None) is None
+        if not is_torch_layer or len(sources) != 1 or not is_activation(sources[0]):
+            continue
+        new = replace(layer, sources[0].meta["shape"])
+        if new is not None and not isinstance(new, nn.Module):
+            cause = f"the recipe's `replace` returned a {type(new).__name__}."
+            raise PluginError(cause, "Return a new module, or None.", node.meta["name"])
+        if new is not None:
+            editor.substitute(node, new)
+            node.meta["keeps"] = False

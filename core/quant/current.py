@@ -1,0 +1,44 @@
+"""Reads many quantizers' scales at once, without running them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from core.quant.quantizer import Quantizer
+from core.quant.quantizers import FixedQuantizer, TrackingQuantizer, final_scale
+
+
+@torch.no_grad()
+def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str = "cpu") -> Tensor:
+    """The one scale that each quantizer would choose now, before its `constraint`.
+
+    It is 0 for one that is being calibrated or has seen no data, whose scale follows its tensor, that has several, or
+    that was not built from a spec. The number of torch calls does not grow with the quantizers, and none of them waits
+    for the device, so a constraint can call this at every step.
+    """
+    scales = torch.tensor([_fixed(each) for each in quantizers], dtype=torch.float32, device=device)
+    tracked = {index: each for index, each in enumerate(quantizers) if isinstance(each, TrackingQuantizer)}
+    zero = scales.new_zeros(1)
+    for power_of_two in (False, True):
+        group = {
+            index: each
+            for index, each in tracked.items()
+            if each.form.power_of_two == power_of_two and each.form.channels is None and not each.is_calibrating
+        }
+        if group:
+            members = group.values()
+            found = final_scale(
+                torch.cat([each.scale for each in members]),
+                scales.new_tensor([each.scale_of_zeros for each in members]),
+                power_of_two,
+                torch.cat([zero if (growth := each.growth) is None else growth for each in members]),
+            )
+            scales[list(group)] = found * (torch.stack([each.steps for each in members]) > 0)
+    return scales
+
+
+def _fixed(quantizer: Quantizer) -> float:
+    if isinstance(quantizer, FixedQuantizer) and quantizer.form.channels is None:
+        return quantizer.rule.values[0]
+    return 0.0
