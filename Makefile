@@ -4,7 +4,7 @@ DEMO := .venvs/demo
 TOX := .venvs/tox
 SOURCES := $(shell find core plugins -name '*.py' -o -name pyproject.toml) pyproject.toml constraints.txt
 
-.PHONY: demo test test-extra clean
+.PHONY: demo test test-extra dist clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
@@ -13,18 +13,24 @@ test: $(TOX)/installed
 	$(TOX)/bin/tox run $(TOX_ARGS)
 
 # These need git, qemu-x86_64 on an x86-64 machine, and several GB of downloads.
-test-extra: $(TOX)/installed
-	$(TOX)/bin/tox run -e git-install,no-vnni,models
+test-extra: dist
+	$(TOX)/bin/tox run -e git-install,dpu-alone,no-vnni,models
+
+dist: $(TOX)/installed
+	rm -rf dist
+	for project in . $(dir $(shell find plugins -name pyproject.toml)); do \
+		$(TOX)/bin/python -m build --outdir dist $$project || exit 1; \
+	done
 
 clean:
-	rm -rf .venvs .tox digits.onnx
+	rm -rf .venvs .tox dist digits.onnx
 
 $(DEMO)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/python -m pip install --constraint constraints.txt . ./plugins/standard scikit-learn
 	touch $@
 
-$(TOX)/installed:
+$(TOX)/installed: Makefile
 	$(PYTHON) -m venv $(TOX)
-	$(TOX)/bin/python -m pip install --quiet 'tox>=4.21'
+	$(TOX)/bin/python -m pip install --quiet 'tox>=4.21' build
 	touch $@

@@ -14,7 +14,7 @@ import measures
 import onnx_files
 import report
 from data import Data, load
-from report import BREVITAS, FLOAT, ONNX_RUNTIME, OURS, Contender, Result
+from report import BREVITAS, FLOAT, ONNX_RUNTIME, OURS, OURS_DPU, Contender, Result
 
 MODEL = "resnet18.a1_in1k"
 CONTENDERS = {
@@ -23,6 +23,7 @@ CONTENDERS = {
     "brevitas-w8a8": Contender(BREVITAS, 8),
     "core-w4a8": Contender(OURS, 4),
     "brevitas-w4a8": Contender(BREVITAS, 4),
+    "core-dpuv2": Contender(OURS_DPU, 8),
 }
 
 
@@ -80,6 +81,8 @@ def quantize(
         return with_brevitas.quantize(model, images, contender.weight_bits)
     import with_core
 
+    if contender.tool == OURS_DPU:
+        return with_core.quantize_for_dpu(model, images)
     return with_core.quantize(model, images, contender.weight_bits, path)
 
 

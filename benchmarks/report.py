@@ -12,6 +12,7 @@ from onnx_files import ROUNDS, Profile
 
 FLOAT = "Float"
 OURS, BREVITAS, ONNX_RUNTIME = "core-quant", "Brevitas", "ONNX Runtime"
+OURS_DPU = "core-quant, dpuv2"
 PACKAGES = ("core-quant", "brevitas", "onnxruntime", "onnx", "torch", "timm")
 
 

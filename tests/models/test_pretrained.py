@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import timm
 import torch
 import transformers
+from dpu_networks import exported, ready
+from models import sqnr, varying
 from PIL import Image
 from runtime import optimized_operators, run_file
 from sklearn.datasets import load_sample_images
@@ -29,6 +32,15 @@ def test_the_resnet18_example_writes_a_small_file_of_integer_kernels(tmp_path):
     assert (operators["QLinearConv"], operators["Conv"], operators["FusedConv"]) == (20, 0, 0)
     weights = sum(x.nbytes for x in timm.create_model("resnet18").parameters())
     assert (tmp_path / "resnet18.onnx").stat().st_size < 0.27 * weights
+
+
+def test_resnet18_is_bit_exact_in_the_dpus_simulator():
+    photos = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 64 - 2
+    x = torch.cat([photos[:, :, start // 2 :, start:][:, :, :224, :224] for start in range(0, 400, 100)])
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    result = ready(model, x)
+    assert [problem.layer for problem in exported(result, x).report.problems] == ["fc"]
+    assert sqnr(varying(result(x)), varying(model(x))) > 5
 
 
 def test_distilbert_is_verified_at_8_bits():

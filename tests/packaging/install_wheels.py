@@ -1,4 +1,4 @@
-"""Builds the core and the named plugins, and installs the wheels by their paths, never by a name from an index."""
+"""Builds the core and the plugins in these folders, and installs the wheels by path, never by a name from an index."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-plugins = sys.argv[1:]
+projects = [path.parent for name in sys.argv[1:] for path in sorted((ROOT / "plugins" / name).rglob("pyproject.toml"))]
 
 
 def python(*arguments):
@@ -14,7 +14,8 @@ def python(*arguments):
 
 
 with tempfile.TemporaryDirectory() as dist:
-    for source in (ROOT, *[ROOT / "plugins" / name for name in plugins]):
+    for source in (ROOT, *projects):
         python("build", "--wheel", "--no-isolation", "--outdir", dist, source)
-    python("pip", "uninstall", "--quiet", "--yes", "core-quant", *[f"core-plugin-{name}" for name in plugins])
-    python("pip", "install", "--quiet", "--no-compile", *Path(dist).glob("*.whl"))
+    wheels = list(Path(dist).glob("*.whl"))
+    python("pip", "uninstall", "--quiet", "--yes", *[wheel.name.partition("-")[0] for wheel in wheels])
+    python("pip", "install", "--quiet", "--no-compile", *wheels)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-PLUGINS = ["core_plugin_finn", "core_plugin_qonnx", "core_plugin_standard"]
+PLUGINS = [f"core_plugin_{name}" for name in ("dpuv1", "dpuv2", "finn", "pyxir", "qonnx", "standard")]
 PUBLIC = [
     "core",
     "core.backend",

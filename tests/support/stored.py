@@ -69,6 +69,18 @@ def write_quantized(folder):
     )
 
 
+def write_for_dpu(folder):
+    """The DPU targets' layers and constraints. One scale is so far off that only the constraints keep it legal."""
+    torch.manual_seed(0)
+    pools = nn.AvgPool2d(3, 1), nn.AdaptiveAvgPool2d(1)
+    branches = Branches(nn.Identity(), nn.Conv2d(2, 2, 1), None)
+    x = torch.randn(4, 1, 8, 8)
+    model = core.quantize(nn.Sequential(nn.Conv2d(1, 2, 2), nn.LeakyReLU(0.1), branches, *pools).eval(), "dpuv2", x)
+    core.calibrate(model, [x], progress=False)
+    model[2].right.output_quant.growth.data -= 4
+    torch.save({"model": model, "input": x, "output": model(x).detach()}, folder / "dpu.pt")
+
+
 def write(folder):
     torch.manual_seed(0)
     model, x = network(), torch.randn(4, 1, 6, 6)
@@ -84,6 +96,7 @@ def write(folder):
     safetensors.torch.save_file(model.state_dict(), folder / "state.safetensors")
     torch.save(model, folder / "model.pt")
     write_quantized(folder)
+    write_for_dpu(folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""Common layers that the DPU cannot run, each with its own remedy."""
+
+from typing import Any
+
+from torch import nn
+
+from core.backend import Site
+from core.nn import QuantConv1d, QuantMaxPool1d
+from core_plugin_pyxir.handlers.base import DPUHandler
+from core_plugin_pyxir.sites import functions, is_one_of
+
+_REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
+    (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, *functions("batch_norm")): (
+        "a batch norm has no integer form of its own on the DPU.",
+        "Put it right after a convolution whose result nothing else reads, and let `core.quantize` fold it.",
+    ),
+    (QuantConv1d, QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d): (
+        "PyXIR refuses 1-D layers.",
+        "Use the 2-D layer, on an input of height 1.",
+    ),
+    (nn.Conv2d, nn.Linear): ("its weights are not quantized.", "Use `QuantConv2d` or `QuantLinear`."),
+    (nn.ConstantPad2d, nn.ReflectionPad2d, nn.ReplicationPad2d, *functions("pad")): (
+        "the DPU pads only as part of a convolution or a pool, and only with zeros.",
+        "Use the `padding` of the layer after it.",
+    ),
+    functions("sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__"): (
+        "the DPU has no subtraction, product or division of tensors.",
+        "Fold a constant into a convolution, or do this outside the model, as for the normalization of the input.",
+    ),
+}
+
+
+class RefusalHandler(DPUHandler):
+    handled_layer = tuple(kind for kinds in _REFUSALS for kind in kinds)
+
+    def prepare_for_export(self, site: Site) -> None:
+        if any(constant is None for constant in site.constants):
+            self.error(*next(refusal for kinds, refusal in _REFUSALS.items() if is_one_of(site, kinds)))
+
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
+        """Only work on constants gets here."""
+        return self.site.call()

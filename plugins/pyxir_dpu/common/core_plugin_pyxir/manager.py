@@ -1,0 +1,92 @@
+"""The manager that both generations subclass."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import onnx
+from torch import Tensor, nn
+
+from core import Artifact, ConfigError
+from core.backend import BaseHandler, LoweredModel, Site
+from core.backend.onnx import ONNXBaseManager, move_domain_attributes_into_domain
+from core.quant import Quantizer
+from core_plugin_pyxir.constraints import constraints_for
+from core_plugin_pyxir.handlers import DPUHandler
+from core_plugin_pyxir.limits import Limits
+from core_plugin_pyxir.placeholders import PLACEHOLDERS
+from core_plugin_pyxir.regions import SPLIT
+from core_plugin_pyxir.review import review
+from core_plugin_pyxir.simulator import simulate
+from core_plugin_pyxir.transforms import drop_private_attributes, read_first_by_relu, store_codes
+
+
+class PyXIRManager(ONNXBaseManager):
+    """ONNX with the positions of PyXIR's dialect. A subclass gives `name`, `limits`, `recipe` and `handlers`.
+
+    Args:
+        weights: "values" stores `code * 2**-position` as float32, which is what PyXIR hands on. "codes" stores the
+            integers, for tools that were written for that older form.
+    """
+
+    limits: ClassVar[Limits]
+    executor = "the integer simulator of the DPU"
+    placeholders = PLACEHOLDERS
+    onnx_passes: Sequence[Any] = ("extract_constant_to_initializer", "eliminate_unused_initializer")
+    model_transforms = (move_domain_attributes_into_domain, drop_private_attributes, read_first_by_relu)
+    single_sample = True  # PyXIR discards the batch size
+    debug_markers = False
+
+    def __init__(self, *, weights: str = "values", **options: Any) -> None:
+        super().__init__(**options)
+        if weights not in ("values", "codes"):
+            raise ConfigError(f"`weights` cannot be {weights!r}.", 'Pass "values" or "codes".', f"target '{self.name}'")
+        self.weights = weights
+        self._holders: dict[str, str] = {}
+
+    @property
+    def constrain_remedy(self) -> str:
+        call = f'core.targets()["{self.name}"].constrain(model, example)'
+        return f"Call `{call}`, best before training. It moves no `Fixed` scale."
+
+    @classmethod
+    def export(cls, model: nn.Module, example: Any = None, path: Any = None, **options: Any) -> Artifact:
+        """See `core.export`. It warns if PyXIR would run layers in float that were verified as the DPU's."""
+        artifact = super().export(model, example, path, **options)
+        if splits := [problem for problem in artifact.report.problems if SPLIT in problem.message]:
+            first, more = splits[0], f" `core.check` lists {len(splits) - 1} more." * (len(splits) > 1)
+            warnings.warn(f"{first.layer}: {first.message}{more}\nRemedy: {first.remedy}", stacklevel=3)
+        return artifact
+
+    def keeps(self, site: Site) -> bool:
+        """Only work on constants: PyXIR would give many ordinary operators to the DPU, without positions."""
+        return all(constant is not None for constant in site.constants)
+
+    def constraints(self, sites: Sequence[Site]) -> Mapping[Quantizer, Callable[[Tensor], Tensor]]:
+        return constraints_for(sites)
+
+    def review(self, handlers: Sequence[BaseHandler]) -> None:
+        review(handlers, self.constrain_remedy)
+
+    def write(self, lowered: LoweredModel) -> onnx.ModelProto:
+        for handler in lowered.handlers:
+            site = handler.site
+            if isinstance(handler, DPUHandler) and handler.only_moves and not handler.stages:
+                source = f"{site.producers[0].key}/output" if site.producers[0] else site.input_names[0] or ""
+                self._holders[f"{site.key}/output"] = self._holders.get(source, source)
+        return super().write(lowered)
+
+    def finish(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        if self.weights == "codes":
+            store_codes(model)
+        return super().finish(model)
+
+    def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
+        values = simulate(model, *inputs)
+        return [values[value.name] for value in model.graph.output]
+
+    def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
+        """A site that writes no node is read where the one before it is."""
+        values = simulate(model, *inputs)
+        names = {key: self._holders.get(f"{key}/output", f"{key}/output") for key in keys}
+        return {key: values[name] for key, name in names.items() if name in values}
