@@ -27,7 +27,7 @@ clean:
 
 $(DEMO)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(DEMO)
-	$(DEMO)/bin/python -m pip install --constraint constraints.txt . ./plugins/standard scikit-learn
+	$(DEMO)/bin/python -m pip install --constraint constraints.txt '.[jit]' ./plugins/standard scikit-learn
 	touch $@
 
 $(TOX)/installed: Makefile

@@ -1,14 +1,14 @@
 """Results as Markdown."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 from data import Data
 from measures import Scores
 from onnx_files import ROUNDS, Profile
+from printing import cpu, table
 
 FLOAT = "Float"
 OURS, BREVITAS, ONNX_RUNTIME = "core-quant", "Brevitas", "ONNX Runtime"
@@ -35,7 +35,7 @@ def setting(model: str, data: Data, threads: int) -> str:
     versions = ", ".join(f"{package} {_version(package)}" for package in PACKAGES)
     return (
         f"- Model: {model}, calibrated on {len(data.calibration)} images and measured on {len(data.images)} others.\n"
-        f"- CPU: {_cpu()}. Threads: {threads}.\n"
+        f"- CPU: {cpu()}. Threads: {threads}.\n"
         f"- Python {platform.python_version()}, {versions}."
     )
 
@@ -59,7 +59,7 @@ def quality_table(float_accuracy: float, results: Mapping[Contender, Result]) ->
         figures = [f"{scores.agreement:.1%}", f"{scores.accuracy:.1%}", f"{scores.sqnr:.1f}", f"{result.seconds:.1f}"]
         ratios = [f"{result.seconds / rival.seconds:.2f}" if rival else "" for rival in rivals]
         rows.append([str(contender), *figures, *ratios])
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def file_table(profiles: Mapping[str, Profile]) -> str:
@@ -76,12 +76,7 @@ def file_table(profiles: Mapping[str, Profile]) -> str:
         ]
         for name, profile in profiles.items()
     ]
-    return f"{_table(header, rows)}\n\nLatency is at batch 1: the median of {ROUNDS} interleaved runs."
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+    return f"{table(header, rows)}\n\nLatency is at batch 1: the median of {ROUNDS} interleaved runs."
 
 
 def _version(package: str) -> str:
@@ -89,15 +84,3 @@ def _version(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
-
-
-def _cpu() -> str:
-    """On x86 Linux, with the instructions that decide how fast the integer kernels are and whether they saturate."""
-    source = Path("/proc/cpuinfo")
-    lines = source.read_text().splitlines() if source.exists() else []
-    fields = {key.strip(): value.strip() for key, _, value in (text.partition(":") for text in lines)}
-    name = fields.get("model name") or platform.processor() or platform.machine()
-    if "flags" not in fields:
-        return name
-    features = (label if label.lower() in fields["flags"] else f"no {label}" for label in ("AVX2", "VNNI"))
-    return f"{name} ({', '.join(features)})"

@@ -1,9 +1,9 @@
 """core-quant: quantized neural networks for PyTorch. What you train is what the hardware computes."""
 
-from core import backend, function, graph, nn, ptq, quant
-from core.backend.artifact import Artifact
-from core.backend.report import Problem, Report
-from core.backend.verification import Verification
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from core import function, nn, quant
 from core.errors import (
     CalibrationError,
     ConfigError,
@@ -14,9 +14,15 @@ from core.errors import (
     UnsupportedError,
     VerificationError,
 )
-from core.ptq import calibrate
 from core.tensor import Grid, QuantTensor
-from core.workflow import check, export, quantize, quantize_layers, targets, verify
+
+if TYPE_CHECKING:
+    from core import backend, graph, ptq
+    from core.backend.artifact import Artifact
+    from core.backend.report import Problem, Report
+    from core.backend.verification import Verification
+    from core.ptq import calibrate
+    from core.workflow import check, export, quantize, quantize_layers, targets, verify
 
 __all__ = [
     "Artifact",
@@ -47,3 +53,26 @@ __all__ = [
     "targets",
     "verify",
 ]
+
+# What training does not need is loaded on first use.
+_PACKAGES = ("backend", "graph", "ptq")
+_HOMES = {
+    "Artifact": "backend.artifact",
+    "Problem": "backend.report",
+    "Report": "backend.report",
+    "Verification": "backend.verification",
+    "calibrate": "ptq",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any name for valid
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'core' has no attribute {name!r}")
+        module = importlib.import_module(f"core.{name if name in _PACKAGES else _HOMES.get(name, 'workflow')}")
+        globals()[name] = module if name in _PACKAGES else getattr(module, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

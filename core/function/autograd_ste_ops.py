@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from core.function.ops import binary_sign, round_to_zero, tensor_clamp
+from core.kernels import native_for
 
 __all__ = [
     "abs_binary_sign_grad_impl",
@@ -43,7 +44,17 @@ class _AbsBinarySignGrad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad * binary_sign(ctx.saved_tensors[0])
+        (x,) = ctx.saved_tensors
+        is_plain = not torch.compiler.is_compiling() and not torch.is_grad_enabled() and torch._C._has_storage(grad)
+        native = native_for(grad, x) if is_plain else None
+        result: Tensor = grad * binary_sign(x) if native is None else native.times_binary_sign(grad, x)
+        return result
+
+
+def _binary_sign(x: Tensor) -> Tensor:
+    """The others need no native kernel, since torch computes each in one vectorized pass."""
+    result: Tensor = native.binary_sign(x) if (native := native_for(x)) else binary_sign(x)
+    return result
 
 
 def _straight_through(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -58,7 +69,7 @@ round_ste_impl = _straight_through(torch.round)
 ceil_ste_impl = _straight_through(torch.ceil)
 floor_ste_impl = _straight_through(torch.floor)
 round_to_zero_ste_impl = _straight_through(round_to_zero)
-binary_sign_ste_impl = _straight_through(binary_sign)
+binary_sign_ste_impl = _straight_through(_binary_sign)
 ternary_sign_ste_impl = _straight_through(torch.sign)
 scalar_clamp_ste_impl = _straight_through(torch.clamp)
 scalar_clamp_min_ste_impl = _straight_through(torch.clamp_min)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from core.errors import ConfigError
 from core.graph.closures import Rebinder
 from core.graph.inputs import unwrap
+from core.quant.ranks import require_whole
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import exact, is_quant_tensor
 
@@ -57,6 +58,7 @@ def eval_copy(model: nn.Module) -> nn.Module:
 def copy_of(model: nn.Module) -> nn.Module:
     """A deep copy that shares nothing with the model, not even through a closure."""
     model = unwrap(model)
+    require_whole(model)
     held = [leaf for module in model.modules() for leaf in leaves(vars(module))]
     # `deepcopy` refuses tensors with a history, such as a pruned weight or an activation kept for a loss.
     tensors = [*map(exact, held), *[leaf.scale for leaf in held if is_quant_tensor(leaf)]]

@@ -1,6 +1,17 @@
-"""Fake quantization, forward and backward. Private to the core."""
+"""Fake quantization, forward and backward, in torch's operators or in native code. Private to the core."""
 
-from core.kernels.portable import fake_binarize, fake_quantize, wide_dtype
+from core.kernels.dispatch import abs_mean, extremes, fake_binarize, fake_quantize, native_for
+from core.kernels.portable import wide_dtype
 from core.kernels.rounding import ROUNDING
+from core.kernels.scales import final_scale
 
-__all__ = ["ROUNDING", "fake_binarize", "fake_quantize", "wide_dtype"]
+__all__ = [
+    "ROUNDING",
+    "abs_mean",
+    "extremes",
+    "fake_binarize",
+    "fake_quantize",
+    "final_scale",
+    "native_for",
+    "wide_dtype",
+]

@@ -26,8 +26,18 @@ class ActivationLayer(QuantLayer):
         return self._float_forward(x)
 
     def compute(self, x: Value) -> Value:
+        quantizer = self.act_quant
+        if quantizer is not None and type(self) is QuantReLU:
+            return quantizer._rectified(x)
         y = self.activate(x)
-        return y if self.act_quant is None else self.act_quant(y)
+        return y if quantizer is None else quantizer(y)
+
+    def _compute_values(self, x: Tensor) -> Tensor | None:
+        quantizer: Any = self._modules.get("act_quant")  # far quicker than the attribute
+        if quantizer is None or type(self) not in (QuantReLU, QuantIdentity):
+            return None
+        values: Tensor | None = quantizer._values(x, type(self) is QuantReLU)
+        return values
 
     def _role(self, slot: str) -> Role:
         return attrs.evolve(super()._role(slot), signed=slot == "input_quant" or not _never_negative(self._function()))

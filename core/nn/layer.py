@@ -69,10 +69,22 @@ class QuantLayer(nn.Module, ABC):
         """The layer's own operation. It says which grid its output lies on by returning a QuantTensor."""
 
     def forward(self, input: Value) -> Value:
+        if type(input) is Tensor and input.dtype == torch.float32 and self._needs_no_grid:
+            self.__dict__["_input_shape"] = input.shape
+            if (y := self._compute_values(input)) is not None:
+                return y
         x = self._enter(input)
         if self.input_quant is not None:
             x = self.input_quant(x)
         return self._leave(self.compute(x), input.dtype)
+
+    @property
+    def _needs_no_grid(self) -> bool:
+        return not self.return_quant_tensor and self.output_quant is None and self.input_quant is None
+
+    def _compute_values(self, x: Tensor) -> Tensor | None:
+        """The values that `compute` would give, if the layer has a quicker way to them, without any grid."""
+        return None
 
     def _enter(self, x: Value) -> Value:
         """Notes the input's shape, and widens a 16-bit type."""

@@ -56,6 +56,17 @@ class WeightedLayer(QuantLayer):
             grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * (self.weight.dim() - 2)))
         return y if grid is None else QuantTensor(y, grid)
 
+    def _compute_values(self, x: Tensor) -> Tensor | None:
+        quantizer: Any = self._modules.get("weight_quant")  # far quicker than the attributes
+        weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
+        is_computed = weight is None or "bias" not in self._parameters
+        if quantizer is None or is_computed or type(self).compute is not WeightedLayer.compute:
+            return None
+        if bias is not None and (self.bias_quant is not None or bias.dtype != torch.float32):
+            return None
+        weight = None if torch.is_autocast_enabled("cpu") else quantizer._values(weight)
+        return None if weight is None else self._multiply(x, weight, bias)
+
     def quant_weight(self, input_grid: Grid | None = None) -> QuantTensor:
         """The quantized weight.
 
@@ -109,7 +120,7 @@ class WeightedLayer(QuantLayer):
         low, high = algebra.product_span(input_grid, weight_grid)
         fan_in = self.weight.shape[1:].numel()
         scale = input_grid.scale.reshape(()) * scale.reshape(() if weight_grid.per_tensor else -1)
-        return algebra.covering(scale, low * fan_in, high * fan_in)
+        return algebra.covering(scale, low * fan_in, high * fan_in, input_grid)
 
     @property
     def _in_channels(self) -> int:

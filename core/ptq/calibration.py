@@ -7,19 +7,24 @@ from typing import Any
 from torch import nn
 
 from core._options import require
-from core.errors import warn
+from core.errors import CalibrationError, warn
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, unwrap
 from core.ptq.batches import calls, count_of, progress_bar, running
 from core.ptq.headroom import Headroom
 from core.ptq.transaction import quantizers_of, transaction
-from core.quant import Quantizer
+from core.quant import Quantizer, ranks
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule, as_rule
 
 
 def calibrate(
-    model: nn.Module, batches: Iterable[Any], *, scale: ScaleRule | None = None, progress: bool = True
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    scale: ScaleRule | None = None,
+    progress: bool = True,
+    across_ranks: bool = True,
 ) -> None:
     """Sets, in place, every scale that comes from data. Earlier scales, learned ones included, are replaced.
 
@@ -30,10 +35,14 @@ def calibrate(
         batches: Tensors, `(input, label)` pairs or dicts of keywords. A lone tensor is one batch.
         scale: A rule such as `Percentile(99.9)`, for all activations. None leaves each to its spec's.
         progress: Whether to show a progress bar.
+        across_ranks: In a distributed run, every rank must make this call, and all get the scales of all their data.
+            With False, a rank calibrates on its own.
     """
-    model, rule = unwrap(model), checked_rule(scale, "calibrate")
-    with transaction(model):
-        set_scales(model, calls(model, batches), rule, progress, count_of(batches))
+    require(isinstance(across_ranks, bool), "calibrate", "across_ranks", across_ranks, "True or False")
+    wrapped, model, rule = model, unwrap(model), checked_rule(scale, "calibrate")
+    groups = ranks.groups_within(wrapped) if across_ranks else []
+    with ranks.resharding(model), transaction(model), ranks.resharding(model):
+        set_scales(model, calls(model, batches), rule, progress, count_of(batches), groups)
 
 
 def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
@@ -43,10 +52,20 @@ def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
 
 
 def set_scales(
-    model: nn.Module, stream: Iterable[Inputs], rule: ScaleRule | None, progress: bool, count: int | None
+    model: nn.Module,
+    stream: Iterable[Inputs],
+    rule: ScaleRule | None,
+    progress: bool,
+    count: int | None,
+    groups: Sequence[Any] = (),
 ) -> None:
     first: Inputs | None = None
-    with progress_bar(stream, "Calibrating", "batch", progress, count) as bar, calibrating(quantizers_of(model), rule):
+    with (
+        progress_bar(stream, "Calibrating", "batch", progress, count) as bar,
+        calibrating(quantizers_of(model), rule, groups),
+        ranks.resharding(model),
+        _failing_together(model, groups),
+    ):
         for index, inputs in enumerate(bar):
             with running(model, inputs, index):
                 inputs.cloned().call(model)
@@ -64,11 +83,27 @@ def set_scales(
 
 
 @contextlib.contextmanager
-def calibrating(quantizers: Sequence[Quantizer], rule: ScaleRule | None = None) -> Iterator[None]:
+def _failing_together(model: nn.Module, groups: Sequence[Any]) -> Iterator[None]:
+    """A rank that fails tells the others, which would otherwise wait for its statistics."""
+    try:
+        yield
+    except Exception as error:
+        ranks.gathered(str(error).partition("\n")[0], groups)
+        raise
+    if failures := [cause for cause in ranks.gathered(None, groups) if cause is not None]:
+        remedy = "See that rank's error. The earlier scales are kept."
+        raise CalibrationError(f"calibration failed on another rank: {failures[0]}", remedy, type(model).__name__)
+
+
+@contextlib.contextmanager
+def calibrating(
+    quantizers: Sequence[Quantizer], rule: ScaleRule | None = None, groups: Sequence[Any] = ()
+) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for each in quantizers:
-            takes_rule = isinstance(each, TrackingQuantizer) and each.is_activation
-            if takes_rule and isinstance(rule, Headroom):  # a default, which replaces no choice of the user's
-                takes_rule = bool(each.seeks_least_error)
-            stack.enter_context(each.calibrating(rule) if takes_rule else each.calibrating())  # type: ignore[call-arg]
+            if isinstance(each, TrackingQuantizer) and each.is_activation:
+                is_overruled = isinstance(rule, Headroom) and not each.seeks_least_error  # a default, and no choice
+                stack.enter_context(each.calibrating(None if is_overruled else rule, groups))
+            else:
+                stack.enter_context(each.calibrating())
         yield

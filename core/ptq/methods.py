@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from core._options import is_whole, require
-from core.errors import CalibrationError, TraceError, warn
+from core.errors import CalibrationError, ConfigError, TraceError, warn
 from core.graph.inputs import Inputs, unwrap
 from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
@@ -22,7 +22,7 @@ from core.ptq.headroom import Headroom
 from core.ptq.moments import Moments
 from core.ptq.transaction import transaction
 from core.ptq.weights import choose_weights
-from core.quant import Quantizer
+from core.quant import Quantizer, ranks
 from core.quant.quantizer import not_calibrated
 from core.quant.scale_rules import ScaleRule
 from core.tensor.quant_tensor import exact, grid_of
@@ -48,7 +48,7 @@ def optimize(
         cache_bytes: The most memory for the batches and their activations. Batches beyond it serve calibration alone.
         progress: Whether to show progress bars.
     """
-    model, rule = unwrap(model), checked_rule(scale, "optimize")
+    model, rule = _in_one_process(model), checked_rule(scale, "optimize")
     with _working_on(model, batches, cache_bytes) as (kept, rest):
         if not _has_own_code(model):
             with contextlib.suppress(TraceError):
@@ -68,7 +68,7 @@ def equalize(
     Raises:
         TraceError: `forward` cannot be recorded.
     """
-    model = unwrap(model)
+    model = _in_one_process(model)
     with _working_on(model, batches, cache_bytes) as (kept, _):
         equalize_regions(model, kept, progress)
 
@@ -78,7 +78,7 @@ def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_B
 
     The model must be calibrated. The arguments are those of `optimize`.
     """
-    model = unwrap(model)
+    model = _in_one_process(model)
     with _working_on(model, batches, cache_bytes) as (kept, _):
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=False)
 
@@ -91,9 +91,18 @@ def correct_bias(
     The model must be calibrated. A layer without a bias uses the running mean of the batch norm after it, if there is
     one. The arguments are those of `optimize`.
     """
-    model = unwrap(model)
+    model = _in_one_process(model)
     with _working_on(model, batches, cache_bytes) as (kept, _):
         _by_layer(model, kept, cache_bytes, progress, weights=False, biases=True)
+
+
+def _in_one_process(wrapped: nn.Module) -> nn.Module:
+    model = unwrap(wrapped)
+    ranks.require_whole(model)
+    if ranks.is_distributed() and any(map(ranks.groups_of, wrapped.modules())):
+        cause = "each rank would get weights of its own, from its own data."
+        raise ConfigError(cause, "Do this before wrapping the model for distributed training.", type(model).__name__)
+    return model
 
 
 def _has_own_code(module: nn.Module) -> bool:

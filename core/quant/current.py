@@ -5,21 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from core.kernels import final_scale
 from core.quant.quantizer import Quantizer
-from core.quant.quantizers import FixedQuantizer, TrackingQuantizer, final_scale
+from core.quant.quantizers import FixedQuantizer, TrackingQuantizer
 
 
 @torch.no_grad()
-def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str = "cpu") -> Tensor:
-    """The one scale that each quantizer would choose now, before its `constraint`.
+def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
+    """The one scale that each quantizer would choose now, before its `constraint`, and whether it saw only zeros.
 
-    It is 0 for one that is being calibrated or has seen no data, whose scale follows its tensor, that has several, or
-    that was not built from a spec. The number of torch calls does not grow with the quantizers, and none of them waits
-    for the device, so a constraint can call this at every step.
+    A scale is 0 for one that is being calibrated or has seen no data, whose scale follows its tensor, that has
+    several, or that was not built from a spec. The number of torch calls does not grow with the quantizers, and none
+    reads from the device, so a constraint can call this at every step.
     """
     scales = torch.tensor([_fixed(each) for each in quantizers], dtype=torch.float32, device=device)
     tracked = {index: each for index, each in enumerate(quantizers) if isinstance(each, TrackingQuantizer)}
-    zero = scales.new_zeros(1)
+    zero, is_idle = scales.new_zeros(1), torch.zeros_like(scales, dtype=torch.bool)
     for power_of_two in (False, True):
         group = {
             index: each
@@ -28,14 +29,16 @@ def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str =
         }
         if group:
             members = group.values()
+            fitted = torch.cat([each.scale for each in members])
+            is_idle[list(group)] = fitted == 0
             found = final_scale(
-                torch.cat([each.scale for each in members]),
+                fitted,
                 scales.new_tensor([each.scale_of_zeros for each in members]),
                 power_of_two,
-                torch.cat([zero if (growth := each.growth) is None else growth for each in members]),
+                torch.cat([zero if each.growth is None else each.growth for each in members]),
             )
             scales[list(group)] = found * (torch.stack([each.steps for each in members]) > 0)
-    return scales
+    return scales, is_idle
 
 
 def _fixed(quantizer: Quantizer) -> float:

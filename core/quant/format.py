@@ -41,9 +41,11 @@ class Format:
         object.__setattr__(self, "min_code", unit.min_code)
         object.__setattr__(self, "max_code", unit.max_code)
 
-    def rows(self, x: Tensor) -> Tensor:
-        """`x` with one row for each scale, in an order that does not depend on its memory layout."""
+    def rows(self, x: Tensor, any_order: bool = False) -> Tensor:
+        """`x` with one row for each scale. Unless `any_order` will do, the order does not depend on its layout."""
         x = x.detach()
+        if any_order and x.dim() == 4 and (self.channels is None or self.axis == 0) and x.stride(1) < x.stride(3):
+            x = x.permute(0, 2, 3, 1)  # channels_last then needs no copy
         rows = x.reshape(1, -1) if self.channels is None else x.movedim(self.axis, 0).reshape(self.channels, -1)
         return rows.contiguous()
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from core.kernels import extremes
 from core.quant.format import Format
 from core.tensor.grid import snap
 
@@ -16,7 +17,7 @@ _BLOCK = 1 << 18  # the most values worked on at once: they stay in the cache
 
 
 def least_error_fit(rows: Tensor, form: Format, counts: Tensor | None) -> tuple[Tensor, Tensor]:
-    low, high = rows.amin(1), rows.amax(1)
+    low, high = extremes(rows)
     full, zero_point = form.fit(low, high)
     bins = _BINS if len(rows) < _MANY_ROWS else min(max(_BINS_PER_CODE << form.bits, _BINS // 8), _BINS)
     points, weights = _histogram(rows, low, high, counts, bins)

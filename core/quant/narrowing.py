@@ -16,6 +16,9 @@ class _NarrowingQuantizer(SavedQuantizer):
 
     def _integers(self, input_grid: Grid | None) -> Grid:
         """The input's grid, as plain integers without a zero point."""
+        if input_grid is not None and input_grid.guessed:
+            cause = "its input's width is a guess, since torch.compile cannot compare the scales of a sum or a `cat`."
+            raise ConfigError(cause, "Join the tensors in a layer with an `input_quant`, or do not compile.", self)
         grid = input_grid and algebra.covering(input_grid.scale, *algebra.span(input_grid))
         if grid is None:
             raise ConfigError(

@@ -8,6 +8,7 @@ from typing import Any, final
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from core.errors import ConfigError, NotCalibratedError
 from core.kernels import wide_dtype
@@ -65,15 +66,49 @@ class Quantizer(nn.Module, ABC):
         """Moves `x` onto its grid. A layer passes `min_scale` to keep an integer bias in range."""
         if not x.dtype.is_floating_point:
             raise ConfigError(f"the input is {x.dtype}, not floating point.", "Convert it with `.float()`.", self)
+        return self._quantized(x, input_grid, min_scale, relu=False)
+
+    def _quantized(
+        self, x: Tensor | QuantTensor, input_grid: Grid | None, min_scale: Tensor | None, relu: bool
+    ) -> QuantTensor:
         wide = exact(x).to(wide_dtype(x.dtype))
-        grid = self.grid(wide, input_grid or grid_of(x))
+        grid = self.grid(wide, grid_of(x) if input_grid is None else input_grid)
         if not isinstance(grid, Grid):
             raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
         if min_scale is not None and self.widens and grid.kind == "int":  # a binary scale is the weight itself
             grid = _widened(grid, min_scale)
         if self.constraint is not None:
             grid = attrs.evolve(grid, scale=self.constraint(grid.scale))
-        return QuantTensor(snap(wide, grid, self.clip_gradient), grid, None if x.dtype == wide.dtype else x.dtype)
+        dtype = None if x.dtype == wide.dtype else x.dtype
+        return QuantTensor(snap(wide, grid, self.clip_gradient, relu), grid, dtype)
+
+    def _rectified(self, x: Tensor | QuantTensor) -> QuantTensor:
+        """`self(relu(x))`, in one step where nothing needs to see the ReLU's result."""
+        if self._is_steady and not self._is_watched:
+            return self._quantized(x, None, None, relu=True)
+        result: QuantTensor = self(x.relu())
+        return result
+
+    def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
+        """The values that calling it would give, if it has a quicker way to them for a layer that needs no grid."""
+        return None
+
+    @property
+    def _is_steady(self) -> bool:
+        """Whether `grid` reads neither the tensor's values nor its grid."""
+        return False
+
+    @property
+    def _is_watched(self) -> bool:
+        """Whether anything would miss a call of the module."""
+        return bool(
+            self._forward_hooks
+            or self._forward_pre_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+            or _has_any_global_hook()
+            or "forward" in self.__dict__
+        )
 
 
 def not_calibrated(quantizer: Quantizer | str) -> NotCalibratedError:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -10,24 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from core.errors import CalibrationError, ConfigError
-from core.function import ceil_ste
+from core.kernels import extremes, final_scale, native_for
+from core.quant import ranks, warmup
 from core.quant.format import Format, Role
 from core.quant.quantizer import not_calibrated
 from core.quant.reservoir import Reservoir
-from core.quant.scale_rules import MSE, Fit, Fixed, Learned, ScaleRule
+from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, ScaleRule
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
 
 # The range given to a tensor of zeros. A weight's is small, so that an integer bias beside it keeps its precision.
 _ZERO_ACTIVATION_RANGE = 1.0
 _ZERO_WEIGHT_RANGE = 2.0**-10
-# The product of two scales must stay a normal float32.
-_MIN_SCALE = 2.0**-60
 _MOMENTUM = 0.1
 _PASSING_SAMPLE = 1 << 18
-# A learned scale is `scale * 2 ** (_OCTAVES_PER_UNIT * growth)`. Part of the checkpoint format.
-_OCTAVES_PER_UNIT = 2.0
-_MAX_OCTAVES = 30.0
+_TRACKING_SAMPLE = 1 << 16
 
 
 class RuleQuantizer(SavedQuantizer):
@@ -53,7 +50,8 @@ class RuleQuantizer(SavedQuantizer):
     def _fit(self, x: Tensor) -> Fit:
         if not x.numel():
             return (x.new_zeros(self.form.channels or 1),) * 2
-        return self._data_rule.fit(self.form.rows(x), self.form)
+        rule = self._data_rule
+        return rule.fit(self.form.rows(x, any_order=rule.takes_any_order), self.form)
 
     @property
     def _data_rule(self) -> ScaleRule:
@@ -76,14 +74,14 @@ class RuleQuantizer(SavedQuantizer):
     def scale_of_zeros(self) -> float:
         return (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / self.form.max_code
 
-
-def final_scale(fitted: Tensor, of_zeros: Tensor | float, power_of_two: bool, growth: Tensor | None) -> Tensor:
-    scale = torch.where(fitted > 0, fitted.clamp(min=_MIN_SCALE), of_zeros)
-    octaves = None if growth is None else (growth * _OCTAVES_PER_UNIT).clamp(-_MAX_OCTAVES, _MAX_OCTAVES)
-    if power_of_two:
-        exponent = torch.log2(scale)
-        return torch.exp2(exponent.ceil() if octaves is None else ceil_ste(exponent + octaves))
-    return scale if octaves is None else scale * torch.exp2(octaves)
+    def _native_for(self, x: Tensor, *state: Tensor) -> Any:
+        """The native kernels, if they can work out the scale for `x` themselves."""
+        form = self.form
+        if not form.symmetric or form.kind != "int" or self.constraint is not None or self._is_watched:
+            return None
+        if form.channels is not None:
+            form.scale_shape(x, self)  # raises for another number of channels
+        return native_for(x, *state)
 
 
 class FixedQuantizer(RuleQuantizer):
@@ -93,10 +91,14 @@ class FixedQuantizer(RuleQuantizer):
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         shape = self.form.scale_shape(x, self)
-        values = torch.tensor(self.rule.values, dtype=x.dtype, device=x.device)
-        scale = values.expand(self.form.channels or 1).reshape(shape)
+        values = self.rule.values
+        scale = x.new_full(shape, values[0]) if len(values) == 1 else x.new_tensor(values).reshape(shape)
         zero_point = None if self.form.symmetric else torch.full_like(scale, float(self.rule.zero_point or 0))
         return self.form.grid(scale, zero_point)
+
+    @property
+    def _is_steady(self) -> bool:
+        return True
 
 
 class FollowingQuantizer(RuleQuantizer):
@@ -104,6 +106,10 @@ class FollowingQuantizer(RuleQuantizer):
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         return self._grid(self.form.scale_shape(x, self), *self._fit(x))
+
+    def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
+        native = self._native_for(x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None
+        return None if native is None else native.quantize_by_abs_max(x, self.scale_of_zeros, self.form)
 
 
 class TrackingQuantizer(RuleQuantizer):
@@ -119,6 +125,8 @@ class TrackingQuantizer(RuleQuantizer):
     zero_point: Tensor | None
     steps: Tensor
     growth: nn.Parameter | None
+    # What is known of `steps`. Once these are set, the device is not asked again. Compiled code depends on them.
+    _has_scale = _is_warm = False
 
     def __init__(self, form: Format, rule: ScaleRule, role: Role) -> None:
         super().__init__(form, rule, role)
@@ -130,6 +138,7 @@ class TrackingQuantizer(RuleQuantizer):
         self.register_parameter("growth", nn.Parameter(zeros.clone()) if isinstance(rule, Learned) else None)
         self._warmup = (rule.warmup if self.is_activation else 1) if isinstance(rule, Learned) else None
         self._observed: Reservoir | None = None
+        self._handle = warmup.register(self)
         self.reset()
 
     @property
@@ -139,37 +148,76 @@ class TrackingQuantizer(RuleQuantizer):
     @property
     def has_scale(self) -> bool:
         """Until it does, a weight's scale is found anew at each call."""
-        return self._reached(1)
+        if not self._has_scale:
+            self._has_scale = bool(self.steps > 0)
+        return self._has_scale
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         shape = self.form.scale_shape(x, self)
         if self._observed is not None:
             # Each batch passes on its own best grid, so that the order of the batches does not matter.
             return self._grid(shape, *self._observe(self._observed, x))
+        if self._is_steady:
+            fit = self._state
+        elif torch.compiler.is_dynamo_compiling():
+            fit = warmup.fit_outside_the_graph(x, self._handle, len(self.scale))
+        else:
+            fit = self.current_fit(x)
+            self._is_warm = self._is_warm or self.has_warmed_up
+        return self._grid(shape, *fit, self.growth)
+
+    def current_fit(self, x: Tensor) -> Fit:
+        """In training, it takes `x` into account until the warm-up ends."""
         if self.training:
-            if x.numel() and not (self._warmup and self._reached(self._warmup)) and not _is_recomputing():
+            if not self.has_warmed_up and not _is_recomputing():
                 self._track(x)
-        elif not self._reached(1):
-            if not self.is_activation:
-                return self._grid(shape, *self._fit(x))
-            raise not_calibrated(self)
-        return self._grid(shape, self.scale, self.scale if self.zero_point is None else self.zero_point, self.growth)
+        elif not self.has_scale:
+            if self.is_activation:
+                raise not_calibrated(self)
+            return self._fit(x)
+        return self._state
+
+    @property
+    def has_warmed_up(self) -> bool:
+        """A scale that is not learned never does."""
+        return self._warmup is not None and math.ceil(float(self.steps)) >= self._warmup
+
+    @property
+    def _state(self) -> Fit:
+        return self.scale, self.scale if self.zero_point is None else self.zero_point
+
+    @property
+    def _is_steady(self) -> bool:
+        return self._observed is None and (self._is_warm if self.training else self._has_scale)
+
+    def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
+        if not (self._warmup and self._is_steady and self.clip_gradient):
+            return None
+        scale: Any = self._buffers["scale"]  # far quicker than the attribute
+        growth: Any = self._parameters.get("growth")
+        native = self._native_for(x, scale, growth)
+        if native is None or not (scale.numel() == growth.numel() == (self.form.channels or 1)):
+            return None
+        return native.quantize_learned(x, scale, growth, self.scale_of_zeros, self.form, relu)  # type: ignore[no-any-return]
 
     @property
     def is_calibrating(self) -> bool:
         return self._observed is not None
 
     @contextlib.contextmanager
-    def calibrating(self, rule: ScaleRule | None = None) -> Iterator[None]:
-        """`rule` stands in for the spec's."""
+    def calibrating(self, rule: ScaleRule | None = None, groups: Sequence[Any] = ()) -> Iterator[None]:
+        """`rule` stands in for the spec's. An activation's scale is fitted to the data of all ranks in `groups`."""
         self._observed = observed = Reservoir()
         try:
             yield
         finally:
             self._observed = None
             last = vars(self).pop("_last_weight", None)
-        if observed:
-            rows, counts = observed.summary()
+        summary = observed.summary() if observed else None
+        if self.is_activation:
+            summary = ranks.pooled(summary, groups, self.scale.device)
+        if summary is not None:
+            rows, counts = summary
             self._start_from(*(rule or self._data_rule).fit(rows, self.form, counts))
         elif last is not None:
             self._start_from(*last[1])
@@ -191,7 +239,7 @@ class TrackingQuantizer(RuleQuantizer):
     def reset(self) -> None:
         for tensor in (*self.buffers(), *self.parameters()):
             tensor.zero_()
-        self._known_steps = 0
+        self._has_scale = self._is_warm = False
         if start := self._given_start:
             self._start_from(*start.fit(self.scale[:, None], self.form))
 
@@ -205,14 +253,18 @@ class TrackingQuantizer(RuleQuantizer):
             self.growth.zero_()
             if self.form.power_of_two:  # half an octave below the power of two, so that it can move both ways
                 self.scale.copy_(torch.exp2(torch.log2(self.scale).ceil() - 0.5))
-        self._known_steps = self._warmup or math.ceil(1 / _MOMENTUM)
-        self.steps.fill_(self._known_steps)
+        self.steps.fill_(self._warmup or math.ceil(1 / _MOMENTUM))
+        self._has_scale, self._is_warm = True, self._warmup is not None
 
     @torch.no_grad()
     def _track(self, x: Tensor) -> None:
         # One batch that overflows must not ruin the scale for good.
-        scale, zero_point = (part.float() for part in self._fit(x.nan_to_num(0.0, 0.0, 0.0)))
-        self.steps.add_(1)
+        finite = x.nan_to_num(0.0, 0.0, 0.0)
+        is_long = self.is_activation and self.seeks_least_error and x.numel()
+        fit = self._sampled_fit(self.form.rows(finite), _TRACKING_SAMPLE) if is_long else self._fit(finite)
+        groups = ranks.running_groups() if self.is_activation else ()
+        scale, zero_point, has_values = ranks.mean_fit(fit, bool(x.numel()), groups)
+        self.steps.add_(has_values)
         weight = torch.where(self.scale > 0, (1 / self.steps).clamp(min=_MOMENTUM), 1.0) * (scale > 0)
         self.scale.lerp_(scale, weight)
         if self.zero_point is not None:
@@ -226,37 +278,40 @@ class TrackingQuantizer(RuleQuantizer):
         if not x.numel():
             return self._fit(x)
         rows = self.form.rows(x)
-        extremes = torch.stack([rows.amin(1), rows.amax(1)], 1)
-        if not bool(extremes.isfinite().all()):
+        if not bool(torch.stack(extremes(rows)).isfinite().all()):
             remedy = "Remove NaN and infinity from the data and the weights. The earlier scales are kept."
             raise CalibrationError("NaN or infinity reached it during calibration.", remedy, self)
         if last is not None and not observed:  # several weights share this quantizer
             observed.add(self.form.rows(last[0]))
         if self.is_activation or last is not None:
             observed.add(rows)
-        if self.is_activation and rows.shape[1] > _PASSING_SAMPLE:  # this fit serves only the layers after it
-            stride = rows.shape[1] // _PASSING_SAMPLE * 2 + 1
-            sample = torch.cat([extremes, rows[:, ::stride]], 1)
-            counts = torch.full_like(sample, stride)
-            counts[:, :2] = 1
-            return self._data_rule.fit(sample, self.form, counts)
+        if self.is_activation:  # this fit serves only the layers after it
+            return self._sampled_fit(rows, _PASSING_SAMPLE)
         fit = self._data_rule.fit(rows, self.form)
-        if not self.is_activation:
-            vars(self)["_last_weight"] = x.detach(), fit
+        vars(self)["_last_weight"] = x.detach(), fit
         return fit
 
-    def _reached(self, steps: int) -> bool:
-        """Whether `steps` batches were seen. Once that holds, the device is not asked again."""
-        if self._known_steps < steps <= math.ceil(float(self.steps)):
-            self._known_steps = steps
-        return self._known_steps >= steps
+    def _sampled_fit(self, rows: Tensor, limit: int) -> Fit:
+        """Of a row that is longer than `limit`, it takes the extremes and evenly spaced values."""
+        if rows.shape[1] <= limit:
+            return self._data_rule.fit(rows, self.form)
+        stride = rows.shape[1] // limit * 2 + 1
+        sample = torch.cat([torch.stack(extremes(rows), 1), rows[:, ::stride]], 1)
+        counts = torch.full_like(sample, stride)
+        counts[:, :2] = 1
+        return self._data_rule.fit(sample, self.form, counts)
 
     def _describe_scale(self) -> str:
         return "running" if self.growth is None else "learned"
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._known_steps = 0
+        is_readable = not self.steps.is_meta
+        self._has_scale, self._is_warm = is_readable and bool(self.steps > 0), is_readable and self.has_warmed_up
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = warmup.register(self)
 
 
 def _is_recomputing() -> bool:

@@ -28,13 +28,16 @@ class Recipe:
             unsigned, and has no zero point.
         bias: The spec of a bias, or None. An `IntBias` serves the layers with quantized weights and one input scale.
         fold_batch_norm: Whether a batch norm becomes part of the layer before it, wherever that is the same.
-        activate_early: Whether a ReLU, leaky or clipping, moves ahead of the max pools, dropouts and flattening before
-            it, to the layer that it can be fused with. The model computes the same.
+        activate_early: Whether a ReLU, leaky or clipping, moves ahead of the max pools, dropouts, flattening and
+            `cat` before it, to the layer that it can be fused with. The model computes the same.
         replace: Gives the target's own version of a torch layer without weights, or None to keep it. It is asked for
-            each call, with the shape of the input. A mean over an image is shown to it as `AdaptiveAvgPool2d(1)`.
+            each call, with the shape of the input. A mean over an image is shown to it as `AdaptiveAvgPool2d(1)`,
+            and a window that the model works out from sizes is fixed at the example's.
         quantize_inputs_of: Further classes of layers whose inputs are quantized. A sum is a `QuantEltwiseAdd`.
         quantize_results_of: The classes of layers whose results are quantized, after the activation if one alone reads
             the result: a ReLU, a clipping one, or a `QuantActivation` from `replace`.
+        quantize_late: Whether any other tensor is rounded only where such a layer reads it, rather than where it is
+            made. That suits a file which has no node that only rounds.
         share_add_scale: Whether the two inputs of a sum are put on one grid.
         share_cat_scale: The same for the inputs of `cat`.
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
@@ -50,6 +53,7 @@ class Recipe:
     replace: Callable[[nn.Module, torch.Size], nn.Module | None] | None = None
     quantize_inputs_of: tuple[type[nn.Module], ...] = ()
     quantize_results_of: tuple[type[nn.Module], ...] = ()
+    quantize_late: bool = False
     share_add_scale: bool = False
     share_cat_scale: bool = False
     integer_only: bool = False
@@ -63,7 +67,7 @@ class Recipe:
                 require(value is None or isinstance(value, Spec), self, option, value, "a spec or None")
             elif option == "replace":
                 require(value is None or callable(value), self, option, value, "a function or None")
-            elif option.startswith("quantize_"):
+            elif option.endswith("_of"):
                 holds = isinstance(value, tuple) and all(isinstance(each, type) for each in value)
                 require(holds, self, option, value, "a tuple of layer classes")
             else:

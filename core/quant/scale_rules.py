@@ -6,7 +6,7 @@ batches, or is taken over all the data of `core.calibrate`.
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from core._options import is_real, is_whole, require, strict_options
+from core.kernels import abs_mean, extremes
 from core.quant.format import Format
 from core.quant.mse import least_error_fit
 
@@ -22,6 +23,8 @@ Fit = tuple[Tensor, Tensor]
 
 
 class ScaleRule(ABC):
+    takes_any_order: ClassVar[bool] = False  # whether the order within a row cannot change the fit
+
     @abstractmethod
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
         """Fits `form` to each of `rows`. `counts` says how many values each stands for, if not one."""
@@ -69,8 +72,11 @@ class Fixed(ScaleRule):
 class AbsMax(ScaleRule):
     """The range ends at the largest magnitude."""
 
+    takes_any_order: ClassVar[bool] = True
+
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
-        bound = rows.abs().amax(1)
+        low, high = extremes(rows)
+        bound = torch.maximum(-low, high)
         return form.fit(-bound, bound)
 
 
@@ -79,8 +85,10 @@ class AbsMax(ScaleRule):
 class AbsMean(ScaleRule):
     """The range ends at the mean magnitude, which suits binary and ternary tensors."""
 
+    takes_any_order: ClassVar[bool] = True
+
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
-        bound = _mean(rows.abs(), counts)
+        bound = abs_mean(rows) if counts is None else _mean(rows.abs(), counts)
         return form.fit(-bound, bound)
 
 
@@ -89,8 +97,10 @@ class AbsMean(ScaleRule):
 class MinMax(ScaleRule):
     """The range holds the smallest value, the largest and zero."""
 
+    takes_any_order: ClassVar[bool] = True
+
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
-        return form.fit(rows.amin(1), rows.amax(1))
+        return form.fit(*extremes(rows))
 
 
 @strict_options

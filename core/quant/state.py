@@ -24,6 +24,8 @@ class SavedQuantizer(Quantizer):
     def __init__(self) -> None:
         super().__init__()
         self._state_version = STATE_VERSION  # travels with a pickled model, for migrations
+        # Only a stand-in for the entry, since torch's distributed checkpoints know a model's keys from its buffers.
+        self.register_buffer("format", torch.zeros(1, dtype=torch.uint8))
 
     @abstractmethod
     def description(self) -> dict[str, Any]:
@@ -82,7 +84,8 @@ class SavedQuantizer(Quantizer):
             if not self.calibrated:  # it has nothing to lose, and nothing to miss
                 return
         self.check_state(state_dict, prefix)
-        own = {key: value for key, value in state_dict.items() if key != prefix + "format"}
+        own = {**state_dict, prefix + "format": self._buffers.get("format")}
+        own = {key: value for key, value in own.items() if value is not None}
         super()._load_from_state_dict(own, prefix, local_metadata, strict, missing_keys, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

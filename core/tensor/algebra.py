@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from core.tensor.grid import Grid
 
@@ -24,11 +25,12 @@ def span(grid: Grid) -> Span:
     return grid.min_code - grid.max_code, grid.max_code - grid.min_code
 
 
-def covering(scale: Tensor, low: int, high: int) -> Grid | None:
-    """The narrowest grid of this scale that holds the codes from `low` to `high`."""
+def covering(scale: Tensor, low: int, high: int, *sources: Grid, guessed: bool = False) -> Grid | None:
+    """The narrowest grid of this scale that holds the codes from `low` to `high`, which come from `sources`."""
     signed = low < 0
     bits = max(max(high, -low - 1).bit_length() + 1, 2) if signed else max(high.bit_length(), 1)
-    return Grid(scale=scale, bits=bits, signed=signed) if bits <= _MAX_BITS else None
+    guessed = guessed or any(source.guessed for source in sources)
+    return Grid(scale=scale, bits=bits, signed=signed, guessed=guessed) if bits <= _MAX_BITS else None
 
 
 def product_span(a: Grid, b: Grid) -> Span:
@@ -37,14 +39,14 @@ def product_span(a: Grid, b: Grid) -> Span:
 
 
 def multiply(a: Grid, b: Grid) -> Grid | None:
-    return covering(a.scale * b.scale, *product_span(a, b))
+    return covering(a.scale * b.scale, *product_span(a, b), a, b)
 
 
 def times(grid: Grid, factor: float) -> Grid | None:
     if factor > 0:
         return attrs.evolve(grid, scale=grid.scale * factor)
     low, high = span(grid)
-    return covering(grid.scale * -factor, -high, -low) if factor < 0 else None
+    return covering(grid.scale * -factor, -high, -low, grid) if factor < 0 else None
 
 
 def add(a: Grid, b: Grid, subtract: bool = False) -> Grid | None:
@@ -54,7 +56,7 @@ def add(a: Grid, b: Grid, subtract: bool = False) -> Grid | None:
     scale, ((a_low, a_high), (b_low, b_high)) = aligned
     if subtract:
         b_low, b_high = -b_high, -b_low
-    return covering(scale, a_low + b_low, a_high + b_high)
+    return covering(scale, a_low + b_low, a_high + b_high, a, b, guessed=_is_guessed([a, b]))
 
 
 def union(grids: Sequence[Grid]) -> Grid | None:
@@ -65,13 +67,14 @@ def union(grids: Sequence[Grid]) -> Grid | None:
     if aligned is None:
         return None
     scale, spans = aligned
-    return covering(scale, min(low for low, _ in spans), max(high for _, high in spans))
+    lows, highs = zip(*spans, strict=True)
+    return covering(scale, min(lows), max(highs), *grids, guessed=_is_guessed(grids))
 
 
 def mean_of(grid: Grid, count: int, divisor: int) -> Grid | None:
     """The grid of a sum of up to `count` values, divided by `divisor`."""
     low, high = span(grid)
-    return covering(grid.scale / divisor, low * count, high * count)
+    return covering(grid.scale / divisor, low * count, high * count, grid)
 
 
 def rectified(grid: Grid) -> Grid:
@@ -83,7 +86,7 @@ def rearranged(grid: Grid, shape: torch.Size, move: Callable[[Tensor], Sequence[
     index = torch.arange(grid.scale.numel(), device=grid.scale.device).view(grid.scale.shape)
     grids = []
     for moved in move(index.expand(shape).contiguous()):
-        for dim in range(moved.dim()):
+        for dim in range(0 if is_dynamo_compiling() else moved.dim()):  # compiled code cannot look
             if moved.shape[dim] > 1 and bool((moved == moved.narrow(dim, 0, 1)).all()):
                 moved = moved.narrow(dim, 0, 1)
         zero_point = None if grid.zero_point is None else grid.zero_point.flatten()[moved]
@@ -106,7 +109,12 @@ def same(a: Grid, b: Grid) -> bool:
 
 
 def _equal(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b or (a is not None and b is not None and torch.equal(a, b))
+    return a is b or (a is not None and b is not None and not is_dynamo_compiling() and torch.equal(a, b))
+
+
+def _is_guessed(grids: Sequence[Grid]) -> bool:
+    """Compiled code cannot look at scales. It takes them for whole multiples, as far apart as they can be."""
+    return is_dynamo_compiling() and any(grid.scale is not grids[0].scale for grid in grids)
 
 
 def _align(grids: Sequence[Grid]) -> tuple[Tensor, list[Span]] | None:
@@ -114,6 +122,9 @@ def _align(grids: Sequence[Grid]) -> tuple[Tensor, list[Span]] | None:
     if all(grid.scale is grids[0].scale for grid in grids):
         return grids[0].scale, [span(grid) for grid in grids]
     finest = functools.reduce(torch.minimum, [grid.scale for grid in grids])
+    if _is_guessed(grids):
+        factors = [1 if grid.guessed else _MAX_RATIO for grid in grids]
+        return finest, [(low * n, high * n) for (low, high), n in zip(map(span, grids), factors, strict=True)]
     spans = []
     for grid in grids:
         ratio = torch.round(grid.scale.detach() / finest.detach())

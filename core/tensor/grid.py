@@ -27,6 +27,7 @@ class Grid:
             else -1.
         shift: Set where low bits are dropped from integers. `x` then lies on the step `scale / 2**shift`, and is first
             rounded to the nearest such step, so that float noise cannot decide a code.
+        guessed: Set under `torch.compile` where `bits` would depend on the values of scales. It is then too large.
     """
 
     scale: Tensor
@@ -37,6 +38,7 @@ class Grid:
     rounding: str = "half_even"
     kind: str = "int"
     shift: int | None = None
+    guessed: bool = False
 
     def __attrs_post_init__(self) -> None:
         require(isinstance(self.scale, Tensor), self, "scale", self.scale, "a tensor")
@@ -94,11 +96,13 @@ def saturate(grid: Grid, steps: Tensor) -> Tensor:
     return codes.clamp(float(grid.min_code), float(grid.max_code)).long()
 
 
-def snap(x: Tensor, grid: Grid, clip_gradient: bool = True) -> Tensor:
-    """`x` moved onto `grid`, with straight-through gradients."""
+def snap(x: Tensor, grid: Grid, clip_gradient: bool = True, relu: bool = False) -> Tensor:
+    """`x` moved onto `grid`, with straight-through gradients. With `relu`, a ReLU comes first."""
+    if relu and (grid.kind == "binary" or grid.shift is not None or not clip_gradient):
+        x, relu = x.relu(), False
     if grid.kind == "binary":
         return fake_binarize(x, grid.scale, clip_gradient)
-    options = grid.zero_point, grid.min_code, grid.max_code, grid.rounding, clip_gradient
+    options = grid.zero_point, grid.min_code, grid.max_code, grid.rounding, clip_gradient, relu
     if grid.shift is None:
         return fake_quantize(x, grid.scale, *options)
     # The scale is the input's, and the input already carries its gradient.

@@ -139,8 +139,17 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
+def _mutates(name: str) -> bool:
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+# For torch.compile, which cannot read a function's name.
+_IN_PLACE = {getattr(owner, name): name for owner in (Tensor, torch) for name in dir(owner) if _mutates(name)}
+
+
 def _dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _refuse_in_place(getattr(function, "__name__", ""), args, kwargs)
+    name = _IN_PLACE.get(function, "") if torch.compiler.is_dynamo_compiling() else getattr(function, "__name__", "")
+    _refuse_in_place(name, args, kwargs)
     if kwargs.get("inplace"):  # as in nn.ReLU(inplace=True): a hint about memory, whose result the caller takes
         kwargs["inplace"] = False
     plain_args, plain_kwargs = map_leaves(plain, (args, kwargs))
@@ -173,8 +182,7 @@ def _wrap(result: Tensor, wide: Tensor, grid: Grid | None) -> Tensor | QuantTens
 
 
 def _refuse_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    mutates = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    if (mutates and args and is_quant_tensor(args[0])) or is_quant_tensor(kwargs.get("out")):
+    if (_mutates(name) and args and is_quant_tensor(args[0])) or is_quant_tensor(kwargs.get("out")):
         raise UnsupportedError(
             f"`{name}` would change the values in place, and they would no longer match their scale.",
             "Use the out-of-place form, or work on `.value.clone()`.",
@@ -197,13 +205,13 @@ for _name in (*_BINARY, *[f"r{name}" for name in _BINARY], *_OTHERS, "array"):
 def _flatten(x: QuantTensor) -> tuple[list[Any], Any]:
     grid = x.grid
     tensors = [x._wide, grid.scale] + ([] if grid.zero_point is None else [grid.zero_point])
-    return tensors, (grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, x._dtype)
+    return tensors, (grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, grid.guessed, x._dtype)
 
 
 def _unflatten(tensors: Any, context: Any) -> QuantTensor:
     value, scale, *zero_point = tensors
     grid = Grid.__new__(Grid)  # unchecked, because tree utilities pass leaves of any type through
-    grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, dtype = context
+    grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, grid.guessed, dtype = context
     grid.scale, grid.zero_point = scale, zero_point[0] if zero_point else None
     return QuantTensor(value, grid, dtype)
 

@@ -171,4 +171,4 @@ def _join_channels(parts: list[Operand], dim: int) -> Grid | None:
     shape = list(torch.broadcast_shapes(*[scale.narrow(dim, 0, 1).shape for scale in scales]))
     spread = [s.expand(*shape[:dim], p.shape[dim], *shape[dim + 1 :]) for s, p in zip(scales, parts, strict=True)]
     lows, highs = zip(*[algebra.span(part.grid) for part in parts], strict=True)
-    return algebra.covering(torch.cat(spread, dim), min(lows), max(highs))
+    return algebra.covering(torch.cat(spread, dim), min(lows), max(highs), *[part.grid for part in parts])

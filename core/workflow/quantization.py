@@ -110,7 +110,7 @@ def _program(model: nn.Module, example: Any) -> Program:
 
 def _rewritten(editor: Editor, recipe: Recipe, weight_bits: int, act_bits: int, overrides: Any) -> fx.GraphModule:
     convert_weighted(editor)
-    convert_functions(editor)
+    convert_functions(editor, fixes_windows=recipe.replace is not None)
     if recipe.fold_batch_norm:
         fold_batch_norms(editor)
     if recipe.activate_early:

@@ -31,7 +31,9 @@ print(*{name.partition(".")[0] for name in sys.modules})
 """
     loaded = subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True, text=True).stdout
     assert "core" in loaded.split()
-    assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "qonnx", "rich", *PLUGINS} & set(loaded.split())
+    assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "qonnx", "rich", "pluggy", *PLUGINS} & set(
+        loaded.split()
+    )
 
 
 @pytest.mark.parametrize("name", PUBLIC + PLUGINS)

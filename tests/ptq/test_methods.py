@@ -216,6 +216,7 @@ def live_bytes():
 
 def test_memory_stays_within_the_cache_however_many_batches_come(monkeypatch):
     def peak(count):
+        gc.collect()
         peaks = []
         model = nn.Sequential(QuantConv2d(2, 8, 1), nn.ReLU(), QuantConv2d(8, 2, 1))
         solve = lattice.nearest_in_turn

@@ -104,7 +104,7 @@ def test_the_scale_gradient_equals_that_of_the_unfused_formula(per_channel):
     steps = ratio + (ratio.round() - ratio).detach()
     inside = (steps >= -4) & (steps <= 3)
     (expected,) = torch.autograd.grad(torch.where(inside, steps, steps.detach().clamp(-4, 3)) * scale, scale, upstream)
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)  # the saved residual has 12 bits
 
 
 @pytest.mark.parametrize("spec", [fixed(0.1, rounding="half_away"), Binary()])

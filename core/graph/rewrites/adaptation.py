@@ -9,9 +9,10 @@ from torch import fx, nn
 from core.errors import PluginError
 from core.graph.rewrites.editor import Editor, is_activation, kind, readers
 from core.graph.rewrites.functional import convert_means
+from core.nn import QuantCat
 
 # These hand on some of their input's values, and a function that never falls leaves the choice as it is.
-_SELECTING = (nn.Identity, nn.Flatten, nn.MaxPool1d, nn.MaxPool2d)
+_SELECTING = (nn.Identity, nn.Flatten, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool2d)
 _SELECTING_FUNCTIONS = ("flatten", "view", "reshape", "contiguous")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d")
@@ -19,21 +20,35 @@ _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d")
 
 def activate_early(editor: Editor) -> None:
     for node in editor.nodes():
-        while node.args and _commutes(editor, node, node.args[0]):
-            before: Any = node.args[0]
-            source = before.args[0]
-            node.replace_all_uses_with(before)
-            node.args, before.args = (source,), (node, *before.args[1:])
-            before.prepend(node)
-            node.meta["shape"] = source.meta["shape"]
+        function = editor.layer(node)
+        is_linear = type(function) is nn.ReLU or (type(function) is nn.LeakyReLU and function.negative_slope >= 0)
+        if node.args and (is_linear or type(function) in (nn.Hardtanh, nn.ReLU6)):
+            _move_up(editor, node, is_linear)
 
 
-def _commutes(editor: Editor, activation: fx.Node, before: Any) -> bool:
-    function, layer = editor.layer(activation), editor.layer(before)
-    is_linear = type(function) is nn.ReLU or (type(function) is nn.LeakyReLU and function.negative_slope >= 0)
-    if not (is_linear or type(function) in (nn.Hardtanh, nn.ReLU6)) or not is_activation(before):
-        return False
-    if not before.meta.get("keeps") or readers(before) != [activation] or not is_activation(before.args[0]):
+def _move_up(editor: Editor, node: fx.Node, is_linear: bool) -> None:
+    before: Any = node.args[0]
+    if not is_activation(before) or readers(before) != [node]:
+        return
+    if isinstance(editor.layer(before), QuantCat) and all(len(readers(part)) == 1 for part in before.args[0]):
+        node.replace_all_uses_with(before)
+        editor.graph.erase_node(node)
+        for part in before.all_input_nodes:
+            own = editor.after(part, str(node.target), [before])
+            own.meta.update(name=node.meta["name"], keeps=node.meta.get("keeps"))
+            _move_up(editor, own, is_linear)
+    elif _commutes(editor, before, is_linear):
+        source = before.args[0]
+        node.replace_all_uses_with(before)
+        node.args, before.args = (source,), (node, *before.args[1:])
+        before.prepend(node)
+        node.meta["shape"] = source.meta["shape"]
+        _move_up(editor, node, is_linear)
+
+
+def _commutes(editor: Editor, before: Any, is_linear: bool) -> bool:
+    layer = editor.layer(before)
+    if not before.meta.get("keeps") or not is_activation(before.args[0]):
         return False
     if len(readers(before.args[0])) > 1:  # there is nothing to fuse it with
         return False

@@ -1,5 +1,7 @@
 """Turns calls of functions without weights into calls of layers, which can hold a quantizer and have a name."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +13,10 @@ from core.graph.modes import in_eval, is_choice
 from core.graph.module import Scope
 from core.graph.rewrites.editor import Editor, is_activation, kind
 from core.graph.signatures import named_arguments
+from core.graph.wrappers import guard
 from core.nn import QuantCat, QuantEltwiseAdd
 from core.nn.conversion import taking_over
-from core.tensor.nesting import leaves
+from core.tensor.nesting import leaves, map_leaves
 
 
 def _clamp(min: float | None = None, max: float | None = None) -> nn.Module | None:
@@ -46,25 +49,51 @@ _NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNo
 _NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
 
 
-def convert_functions(editor: Editor) -> None:
+def convert_functions(editor: Editor, fixes_windows: bool) -> None:
+    """With `fixes_windows`, a pool whose window comes from sizes becomes a layer too, with the example's window."""
     for node in editor.nodes():
         if not callable(node.target):
             continue
         name = kind(node)
         given = named_arguments(node.target, node.args, node.kwargs)
-        if name in ("add", "radd") and len(node.args) == 2 and not node.kwargs:
-            if all(is_activation(x) and x.meta["shape"] == node.meta["shape"] for x in node.args):  # type: ignore[union-attr]
-                _replace(editor, node, "add", QuantEltwiseAdd(channels=channels_of(node)), *node.args)
+        if name in ("add", "radd"):
+            _convert_sum(editor, node)
         elif name in ("cat", "concat", "concatenate"):
             _convert_cat(editor, node)
         elif node.target is F.batch_norm and given is not None:
             _convert_batch_norm(editor, node, given)
         elif name in _LAYERS and given is not None:
             x = given.pop("input")
+            if fixes_windows and "pool" in name:
+                given = map_leaves(functools.partial(_fixed_size, node), given)
             is_plain = is_activation(x) and not any(isinstance(leaf, fx.Node) for leaf in leaves(given))
             if is_plain and (layer := _LAYERS[name](**given)) is not None:
                 _replace(editor, node, name, layer, x)
     editor.prune()
+
+
+def _fixed_size(reader: fx.Node, size: Any) -> Any:
+    if not isinstance(size, fx.Node) or is_choice(size) or not isinstance(size.meta.get("value"), int | tuple):
+        return size
+    value: Any = size.meta["value"] if isinstance(size.meta["value"], int) else tuple(size.meta["value"])
+    test: Any = operator.eq, size, value, True
+    with reader.graph.inserting_before(reader):
+        check = reader.graph.call_function(guard, test)
+    check.meta.update({key: reader.meta[key] for key in ("line", "only", "flag") if key in reader.meta}, varies=False)
+    return value
+
+
+def _convert_sum(editor: Editor, node: fx.Node) -> None:
+    given: dict[str, Any] = dict(zip(("input", "other"), node.args, strict=False)) | node.kwargs
+    terms = [given.get("input"), given.get("other")]
+    if len(node.args) > 2 or given.get("alpha", 1) != 1:
+        return
+    activations = [x for x in terms if is_activation(x) and x.meta["shape"] == node.meta["shape"]]  # type: ignore[union-attr]
+    if len(activations) == 2:
+        _replace(editor, node, "add", QuantEltwiseAdd(channels=channels_of(node)), *activations)
+    elif activations and any(type(x) is int and x == 0 for x in terms):  # the start of Python's `sum`
+        node.replace_all_uses_with(activations[0])  # type: ignore[arg-type]
+        node.meta["effect"] = False
 
 
 def convert_means(editor: Editor) -> None:

@@ -1,5 +1,6 @@
 """Puts the activation quantizers where a recipe wants them: one for each call site."""
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -94,6 +95,13 @@ class Placement:
             return
         chain = [node, *self._chain(first)]
         top = chain[-1]
+        if self._recipe.quantize_late:
+            is_served = any(reader in self._wanted.get(source, ()) for reader, source in itertools.pairwise(chain))
+            if isinstance(layer := self._editor.layer(top), QuantCat) and self._shares_scale(layer):
+                self._want_result(top)
+            elif not is_served:
+                self._wanted[first].append(node)
+            return
         if not (self._recipe.integer_only or self._is_fused(top) or self._wanted.get(top) == readers(top)):
             # A part of a tensor, such as one token, may need a far smaller range than the whole.
             parts = [depth for depth, x in enumerate(chain[:-1]) if depth and self._takes_a_part(x)]

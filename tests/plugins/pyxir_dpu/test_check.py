@@ -104,6 +104,7 @@ def test_what_runs_on_the_cpu_and_what_splits_the_region(target):
         (nn.Sequential(nn.Conv2d(2, 2, 1), nn.LeakyReLU(0.1)), "lists only the ReLU", None),
         (nn.Conv2d(2, 2, 3, 8), None, "ZCU102"),
         (Join(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1), False), None),
+        (nn.Sequential(nn.Conv2d(2, 2, 1), Join(nn.ReLU(), nn.ReLU(), True)), "several ReLUs read it"),
         (Join(nn.Conv2d(2, 2, 1), nn.Identity(), False), "drops a Concat's positions"),
     ]
     assert_float_cases(cases, target, torch.randn(1, 2, 16, 16), "warning")
@@ -113,7 +114,7 @@ def test_two_parts_that_nothing_connects_are_two_regions():
     model = core.quantize(Parallel([nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1)]), "dpuv2", images(1))
     (problem,) = core.check(model, "dpuv2").problems
     assert (problem.layer, problem.severity) == ("1", "warning")
-    assert "connects it to `0`. That splits" in problem.message
+    assert "connects it to the call `0`. That splits" in problem.message
 
 
 def test_formats_and_positions_of_a_model_built_by_hand():
@@ -177,7 +178,7 @@ def test_constrain_makes_a_model_built_by_hand_legal():
     model.b.weight.data *= 16
     problems = core.check(model, "dpuv2", x).problems
     assert [each.layer for each in problems if each.severity == "error"] == ["cat"]
-    assert {each.layer for each in problems if "training can move" in each.message} == {"a", "add", "cat"}
+    assert {each.layer for each in problems if "training can move" in each.message} == {"stem", "a", "add", "cat"}
     assert all("constrain(model, example)" in each.remedy for each in problems)
     DPUv2Manager.constrain(model, x)
     assert not model.a.output_quant.calibrated

@@ -157,6 +157,8 @@ def test_named_inputs_and_outputs_and_what_the_cpu_does_between_and_after():
     assert [value.name for value in (*graph.input, *graph.output)] == ["image", "other", "scores", "boxes"]
     assert_legal(artifact.model)
     torch.testing.assert_close(artifact.run(**given), result(**given))
+    assert np.array_equal(simulate(artifact.model, *given.values())["boxes"], result(**given)["boxes"].detach())
+    assert simulate(artifact.model, *[x[:0] for x in given.values()])["boxes"].shape == (0, 100, 3)
     assert [node.domain for node in graph.node if node.op_type == "GlobalAveragePool"] == [""]  # 10x10 is too large
 
 

@@ -132,3 +132,39 @@ def test_optimize_equalizes_across_the_dpus_own_layers():
     before = sqnr(varying(result(x)), varying(model(x)))
     core.ptq.optimize(result, [x], progress=False)
     assert sqnr(varying(exported(result, x).run(x)), varying(model(x))) > before + 12
+
+
+def test_the_usual_ways_to_write_sums_and_pools_stay_in_one_region():
+    def forward(m, x):
+        x = m.a(x).relu()
+        x = sum([torch.add(m.b(x), other=x, alpha=1), x])
+        x = F.max_pool2d(torch.cat([m.c(x), m.d(x)], 1).relu(), 2).relu()
+        return F.avg_pool2d(x, x.size()[2:]), F.avg_pool2d(x, x.shape[-1])
+
+    model, x = Lambda(forward, **{name: nn.Conv2d(2, 2, 1) for name in "abcd"}), images(16)
+    result = ready(model, x)
+    artifact = exported(result, x)
+    assert artifact.report.problems == ()
+    assert " ".join(operators(artifact)).startswith("Conv Relu Conv Add Add Conv Relu Conv Relu Concat MaxPool Global")
+    assert min(map(sqnr, result(x), model(x))) > 25
+    with pytest.raises(core.TraceError, match="goes another way"):
+        result(torch.randn(1, 2, 8, 8))
+
+
+def test_what_the_cpu_returns_is_rounded_only_for_the_layer_that_reads_it():
+    def forward(m, x):
+        features, gate = m.conv(x).relu().mean((2, 3)), m.conv(x).sigmoid()
+        return features, m.fc(features), gate, m.fc(gate.flatten(1).view(-1, 2))
+
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), Lambda(forward, conv=nn.Conv2d(2, 2, 1), fc=nn.Linear(2, 2)))
+    assert core.check(core.quantize(model, "dpuv2", torch.randn(1, 2, 12, 12)), "dpuv2").ok
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_branch_of_zeros_costs_the_other_nothing(adds):
+    dead, x = nn.Conv2d(2, 2, 1), images(16) / 1000
+    dead.bias.data.fill_(-3)
+    model = nn.Sequential(Join(nn.Identity(), nn.Sequential(dead, nn.ReLU()), adds))
+    result = ready(model, x)
+    assert errors(result, x) == []
+    assert sqnr(result(x), model(x)) > 30

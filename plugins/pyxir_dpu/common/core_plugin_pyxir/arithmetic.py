@@ -1,6 +1,5 @@
 """The DPU's arithmetic on real values, for the layers and the placeholders. The simulator uses none of it."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -20,14 +19,16 @@ def rounded(x: Tensor, position: int) -> Tensor:
     return ((x.double() * 2.0**position + 0.5).floor().clamp(-128, 127) * 2.0**-position).float()
 
 
-@functools.cache
 def pool_factor(height: int, width: int) -> tuple[int, int]:
     """The `m` and `s` with which the DPU takes `m / 2**s` for one over the window's area."""
     if height == width and height in _POOL_FACTORS:
         return _POOL_FACTORS[height]
     area = height * width
-    candidates = [(round(2**shift / area), shift) for shift in range(math.ceil(math.log2(128 * area)))]
-    return min(candidates, key=lambda pair: abs(pair[0] * area / 2 ** pair[1] - 1))
+    shift = math.ceil(math.log2(128 * area)) - 1  # the finest fractions include all the others
+    multiplier = round(2**shift / area)
+    while multiplier % 2 == 0:
+        multiplier, shift = multiplier // 2, shift - 1
+    return multiplier, shift
 
 
 def average(x: Tensor, kernel: Sequence[int], strides: Sequence[int], padding: Sequence[int] = (0, 0)) -> Tensor:

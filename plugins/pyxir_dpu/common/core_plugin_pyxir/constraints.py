@@ -35,8 +35,12 @@ class Steps:
         self.products = torch.tensor(products, dtype=torch.int64).view(-1, 3).T
 
     def exponents(self, device: torch.device) -> Tensor:
-        own = current_scales(self.quantizers, device).log2().round()
+        scales, is_idle = current_scales(self.quantizers, device)
+        own = scales.log2().round()
         slack, (inputs, weights, results) = self.slack.to(device), self.products.to(device)
+        # Any step suits a tensor of zeros, so it is no coarser than those that it is closely tied to.
+        peers = own.where(~is_idle & (slack <= AGREED_ADD_SPREAD), -torch.inf).amax(1)
+        own = torch.where(is_idle & peers.isfinite(), own.minimum(peers), own)
         accumulators = (own - slack).amax(1)[inputs] + own[weights]  # a finer step than these would hold nothing more
         wanted = own.scatter_reduce(0, results, accumulators, "amax")
         return torch.where(own.isfinite(), (wanted - slack).amax(1), own)
@@ -47,7 +51,8 @@ class ActivationStep:
         self.steps, self.index = steps, index
 
     def __call__(self, scale: Tensor) -> Tensor:
-        return scale.clamp(min=_step(self.steps.exponents(scale.device)[self.index]))
+        exponent = self.steps.exponents(scale.device)[self.index]
+        return _within(scale, exponent, exponent)
 
 
 class WeightStep:

@@ -18,7 +18,7 @@ from core_plugin_pyxir.placeholders import PLACEHOLDERS
 from core_plugin_pyxir.regions import SPLIT
 from core_plugin_pyxir.review import review
 from core_plugin_pyxir.simulator import simulate
-from core_plugin_pyxir.transforms import drop_private_attributes, read_first_by_relu, store_codes
+from core_plugin_pyxir.transforms import drop_private_attributes, read_first_without_positions, store_codes
 
 
 class PyXIRManager(ONNXBaseManager):
@@ -33,7 +33,7 @@ class PyXIRManager(ONNXBaseManager):
     executor = "the integer simulator of the DPU"
     placeholders = PLACEHOLDERS
     onnx_passes: Sequence[Any] = ("extract_constant_to_initializer", "eliminate_unused_initializer")
-    model_transforms = (move_domain_attributes_into_domain, drop_private_attributes, read_first_by_relu)
+    model_transforms = (move_domain_attributes_into_domain, drop_private_attributes, read_first_without_positions)
     single_sample = True  # PyXIR discards the batch size
     debug_markers = False
 
@@ -47,7 +47,10 @@ class PyXIRManager(ONNXBaseManager):
     @property
     def constrain_remedy(self) -> str:
         call = f'core.targets()["{self.name}"].constrain(model, example)'
-        return f"Call `{call}`, best before training. It moves no `Fixed` scale."
+        return (
+            f"Call `{call}`, best before training. It moves no `Fixed` scale, and serves a layer that is called twice "
+            "only while the two ranges are within a factor of 2**16."
+        )
 
     @classmethod
     def export(cls, model: nn.Module, example: Any = None, path: Any = None, **options: Any) -> Artifact:

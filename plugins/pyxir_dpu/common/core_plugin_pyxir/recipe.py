@@ -31,6 +31,7 @@ def recipe_for(limits: Limits) -> Recipe:
         replace=functools.partial(_as_on_the_dpu, limits),
         quantize_inputs_of=(QuantEltwiseAdd, nn.MaxPool2d, *_AVERAGES),
         quantize_results_of=(QuantConv2d, QuantLinear, QuantEltwiseAdd, *_AVERAGES),
+        quantize_late=True,
         share_cat_scale=True,
     )
 

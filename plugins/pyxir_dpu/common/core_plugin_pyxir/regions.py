@@ -23,7 +23,7 @@ def report_placement(handlers: Sequence[BaseHandler], owners: Mapping[Site, Base
     starts = _starts(sources)
     if len(starts) > 1 and not between:
         owners[starts[1].site].warn(
-            f"no layer on the DPU connects it to `{starts[0].site.name}`. {SPLIT}",
+            f"no layer on the DPU connects it to the call `{starts[0].site.key}`. {SPLIT}",
             "Start both from one layer, join them with a sum or `cat`, or export them one by one.",
         )
 

@@ -2,14 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
+from torch import nn
+
 from core.backend import BaseHandler, Site
 from core_plugin_pyxir.constraints import ties
 from core_plugin_pyxir.handlers.base import DPUHandler, RoundingHandler
+from core_plugin_pyxir.handlers.matrix import MatrixHandler
 from core_plugin_pyxir.handlers.merge import ConcatHandler
 from core_plugin_pyxir.limits import AGREED_ADD_SPREAD
 from core_plugin_pyxir.regions import report_placement
+from core_plugin_pyxir.sites import operation
 
 Owners = Mapping[Site, BaseHandler]
+
+_DRIFT = "training can move its scales apart until the DPU cannot run it."
 
 
 def review(handlers: Sequence[BaseHandler], constrain_remedy: str) -> None:
@@ -26,11 +32,18 @@ def review(handlers: Sequence[BaseHandler], constrain_remedy: str) -> None:
                 "PyXIR drops a Concat's positions, and its external quantizer fails to restore them from these inputs.",
                 "For that quantizer, join only results of convolutions without activations, which nothing else reads.",
             )
+        if _feeds_several_relus(handler, owners):
+            handler.warn(
+                "several ReLUs read it. PyXIR drops their positions, and its external quantizer restores only one.",
+                "Call the ReLU once, and use its result twice.",
+            )
     report_placement(handlers, owners)
+    for handler in [each for each in handlers if isinstance(each, MatrixHandler) and each.can_drift][:1]:
+        handler.warn(_DRIFT, constrain_remedy)
     for site, a, b, octaves in ties(list(owners)):
         is_loose = any(each.widens and each.constraint is None for each in (a, b))
         if a is not b and is_loose and octaves <= AGREED_ADD_SPREAD and site in owners:
-            owners[site].warn("training can move its scales apart until the DPU cannot run it.", constrain_remedy)
+            owners[site].warn(_DRIFT, constrain_remedy)
 
 
 def _unrounded_reader(handler: BaseHandler, owners: Owners) -> str | None:
@@ -44,6 +57,11 @@ def _unrounded_reader(handler: BaseHandler, owners: Owners) -> str | None:
         if found := _unrounded_reader(reader, owners) if reader.only_moves else f"`{user.name}`":
             return found
     return None
+
+
+def _feeds_several_relus(handler: BaseHandler, owners: Owners) -> bool:
+    site = handler.last_site
+    return _writer(site, owners)[0] and sum(isinstance(operation(user), nn.ReLU) for user in site.users) > 1
 
 
 def _confuses_pyxir(concat: Site, owners: Owners) -> bool:

@@ -16,18 +16,19 @@ def drop_private_attributes(model: onnx.ModelProto) -> None:
             node.attribute.remove(attribute)
 
 
-def read_first_by_relu(model: onnx.ModelProto) -> None:
-    """Moves each Relu up to its producer. PyXIR drops a Relu's positions, and fails unless it is the first reader."""
+def read_first_without_positions(model: onnx.ModelProto) -> None:
+    """Moves each Relu and CPU node up to its producer. PyXIR finds such a reader's position only if it is first."""
     nodes = [copy.deepcopy(node) for node in model.graph.node]
     made = {name for node in nodes for name in node.output}
-    relus: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+    readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
     waiting: list[onnx.NodeProto] = []
     for node in reversed(nodes):
-        (relus[node.input[0]] if node.op_type == "Relu" and node.input[0] in made else waiting).append(node)
+        moves = (node.op_type == "Relu" or node.domain != DOMAIN) and made.intersection(node.input) == {*node.input[:1]}
+        (readers[node.input[0]] if moves and node.input else waiting).append(node)
     ordered = []
     while waiting:
         ordered.append(waiting.pop())
-        waiting += [relu for name in ordered[-1].output for relu in relus[name]]
+        waiting += [reader for name in ordered[-1].output for reader in readers[name]]
     del model.graph.node[:]
     model.graph.node.extend(ordered)
 

@@ -19,7 +19,7 @@ from core_plugin_pyxir.sites import fused_after, is_copy, operation, origin
 
 ACTIVATION_SPEC = '`Int(8, signed=True, power_of_two=True, rounding="half_up")`'
 LEAKY_REMEDY = "Put it right after an ordinary convolution whose result nothing else reads, or use a ReLU."
-_CONSTANT_SPEC = "`Int(8, power_of_two=True)`"
+_CONSTANT_SPEC = "`Int(8, power_of_two=True)`, for a weight with `scale=Learned()`"
 
 
 @attrs.frozen

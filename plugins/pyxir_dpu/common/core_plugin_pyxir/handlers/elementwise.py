@@ -12,7 +12,7 @@ from core_plugin_pyxir.arithmetic import LEAKY_SLOPE, NOMINAL_SLOPE
 from core_plugin_pyxir.formats import position_of
 from core_plugin_pyxir.handlers.base import LEAKY_REMEDY, DPUHandler, Stage, clip_stage, lone_relu_stage
 from core_plugin_pyxir.placeholders import annotations
-from core_plugin_pyxir.sites import COPIES, MATRICES, SUMS, functions, is_one_of, operation, origin
+from core_plugin_pyxir.sites import COPIES, MATRICES, SUMS, functions, is_never_negative, is_one_of, operation, origin
 
 _SOFTMAXES = (nn.Softmax, nn.LogSoftmax, *functions("softmax log_softmax"))
 
@@ -55,6 +55,9 @@ class ReLUHandler(ElementwiseHandler):
     def prepare_for_export(self, site: Site) -> None:
         before, own = self.kept_position()
         self.at = own if before is None else before
+        self.only_moves = before is not None and is_never_negative(site.producers[0])
+        if self.only_moves:
+            return
         self.rounds_inputs = self.at is not None
         source = site.producers[0]
         while source is not None and source.next is not None and is_one_of(source, COPIES):
@@ -64,6 +67,8 @@ class ReLUHandler(ElementwiseHandler):
             self.stages.append(lone_relu_stage(site, self.limits))
 
     def symbolic_execution(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.only_moves:
+            return input
         return input.relu() if self.at is None else self.placeholder(input, **annotations([self.at], self.at))
 
 

@@ -22,6 +22,7 @@ _ZCU102_STRIDE = 4
 class MatrixHandler(RoundingHandler):
     weight: Tensor
     bias: Tensor | None
+    can_drift: bool
 
     def keep_constants(self, layer: Any) -> None:
         """Call it after `fuse`. It sets `weight`, `bias`, `input` and the attributes `quant`."""
@@ -35,6 +36,8 @@ class MatrixHandler(RoundingHandler):
         biases = self.position(None if bias is None else bias.grid, "bias", is_activation=False) if has_bias else None
         self.register_buffer("weight", None if weight is None else weight.value.detach().contiguous())
         self.register_buffer("bias", None if bias is None else bias.value.detach())
+        moving = [each for each in (layer.weight_quant, layer.bias_quant) if each is not None and each.widens]
+        self.can_drift = any(each.constraint is None for each in moving)
         self.quant = annotations([self.input], self.output, weights, biases)
         for what, position in (("result", self.output), ("bias", biases)):
             if position is not None and not 0 <= (shift := self.input + weights - position) <= MAX_SHIFT:
@@ -130,7 +133,7 @@ class Conv2dHandler(MatrixHandler, Kernel2dApplHandler):
             least = reach - (size - 1) % layer.stride[dim]  # with this much in all, there are size / stride results
             is_same = least <= sum(pads) <= reach
             if self.limits.same_or_valid and any(pads) and not is_same:
-                yield f'its padding, {max(pads)}, is neither "same" nor "valid"', f"Pad by 0 or by {reach // 2}."
+                yield f'its padding, {max(pads)}, is neither "same" nor "valid"', 'Use `padding=0` or `padding="same"`.'
             elif max(pads) > reach:
                 yield f"its padding is {max(pads)}, and the DPU takes up to {reach} with this kernel", "Pad less."
 

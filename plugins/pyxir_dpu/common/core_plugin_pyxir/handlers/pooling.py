@@ -29,8 +29,8 @@ class PoolHandler(RoundingHandler):
         """The windows, if there is a node to write."""
         site, window = self.site, window_of(self.site)
         if window is None or site.output_shape is None:
-            remedy = "Pool a batch of images over their height and width, to sides that divide the input's."
-            self.error("the DPU pools only with equal windows, and gives no indices.", remedy)
+            remedy = "Pool in one call, as `x.mean((2, 3))` does, to sides that divide the input's."
+            self.error("the DPU pools only images, with equal windows over both sides, and gives no indices.", remedy)
             return None
         self.only_moves = is_copy(site)
         if self.only_moves:

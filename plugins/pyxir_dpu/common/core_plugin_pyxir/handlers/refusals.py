@@ -12,7 +12,7 @@ from core_plugin_pyxir.sites import functions, is_one_of
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
     (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, *functions("batch_norm")): (
         "a batch norm has no integer form of its own on the DPU.",
-        "Put it right after a convolution whose result nothing else reads, and let `core.quantize` fold it.",
+        "`core.quantize` folds one that alone reads a convolution, if that shares its weights with no other layer.",
     ),
     (QuantConv1d, QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d): (
         "PyXIR refuses 1-D layers.",

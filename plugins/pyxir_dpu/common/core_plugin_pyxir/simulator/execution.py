@@ -19,13 +19,31 @@ _REMEDY = "Export the model again. The simulator runs only what the DPU can."
 def simulate(file: onnx.ModelProto | str | os.PathLike[str], *inputs: Any) -> dict[str, np.ndarray]:
     """Runs an exported file on arrays or tensors, and returns the real values of all its tensors by name.
 
-    The nodes of domain `pyxir` work on integers alone, on a batch of any size. The others are the CPU's, and run in
-    onnx's reference implementation.
+    The nodes of domain `pyxir` work on integers alone. The others are the CPU's, and run in onnx's reference
+    implementation. A file for one sample is run once for each.
     """
     model = file if isinstance(file, onnx.ModelProto) else _loaded(file)
     graph = model.graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    values: dict[str, Any] = _feeds([value for value in graph.input if value.name not in constants], inputs)
+    declared = [value for value in graph.input if value.name not in constants]
+    feeds = _feeds(declared, inputs)
+    if any(value.type.tensor_type.shape.dim[0].dim_value != 1 for value in declared):
+        return _run(model, constants, feeds)
+    if len(counts := {len(x) for x in feeds.values()}) > 1:
+        raise ConfigError("the inputs hold different numbers of samples.", "Give each the same batch size.", "simulate")
+    if counts == {0}:
+        found = _run(model, constants, {name: np.zeros((1, *x.shape[1:]), x.dtype) for name, x in feeds.items()})
+        return {name: np.atleast_1d(x)[:0] for name, x in found.items()}
+    runs = [_run(model, constants, {name: x[i : i + 1] for name, x in feeds.items()}) for i in range(*counts)]
+    return (
+        runs[0]
+        if len(runs) == 1
+        else {name: np.concatenate([np.atleast_1d(run[name]) for run in runs]) for name in runs[0]}
+    )
+
+
+def _run(model: onnx.ModelProto, constants: dict[str, np.ndarray], values: dict[str, Any]) -> dict[str, np.ndarray]:
+    graph = model.graph
     as_codes = any((entry.key, entry.value) == ("weights", "codes") for entry in model.metadata_props)
     readers = defaultdict(list)
     for node in graph.node:

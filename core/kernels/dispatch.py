@@ -1,0 +1,91 @@
+"""Chooses between the native and the portable path, for each call."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+import torch
+from torch import Tensor, float32, nn
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+from core.errors import ConfigError, warn
+from core.kernels import portable
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def native_for(x: Tensor, *others: Tensor) -> ModuleType | None:
+    """`core.kernels.native`, if it is on, and may read these tensors' memory behind torch's back."""
+    if is_compiling():
+        return None
+    for each in (x, *others):
+        if type(each) not in _PLAIN or each.dtype is not float32 or not each.is_cpu or each.is_neg():
+            return None
+    if not x.numel() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
+        return None
+    return _chosen(os.environ.get("CORE_JIT", ""))
+
+
+@functools.cache
+def _chosen(setting: str) -> ModuleType | None:
+    if setting not in ("", "0", "1"):
+        raise ConfigError(f"it cannot be {setting!r}.", "Set it to 0 or 1, or leave it unset.", "CORE_JIT")
+    if setting == "0":
+        return None
+    try:
+        return importlib.import_module("core.kernels.native")
+    except (ImportError, OSError) as error:
+        cause, remedy = f"numba cannot be used: {error}", "Install core-quant with its `jit` extra, or set CORE_JIT=0."
+        if setting:
+            raise ConfigError(f"it insists on the native kernels, but {cause}", remedy, "CORE_JIT") from error
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "numba"):
+            warn(f"training is slower than it could be, since {cause}", remedy)
+        return None
+
+
+def fake_quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    low: int,
+    high: int,
+    rounding: str,
+    clip_gradient: bool,
+    relu: bool = False,
+) -> Tensor:
+    """`(clamp(round(x / scale) + zero_point, low, high) - zero_point) * scale`.
+
+    The gradient passes straight through the rounding, and through the clamp too unless `clip_gradient`. The scale's
+    gradient is that of learned step size quantization: the rounding error inside the range, the bound outside it.
+    With `relu`, which needs `clip_gradient`, a ReLU comes first.
+    """
+    native = native_for(x, scale) if zero_point is None else native_for(x, scale, zero_point)
+    path = native if native is not None and native.takes(x, scale, zero_point) else portable
+    result: Tensor = path.fake_quantize(x, scale, zero_point, low, high, rounding, clip_gradient, relu)
+    return result
+
+
+def fake_binarize(x: Tensor, scale: Tensor, clip_gradient: bool) -> Tensor:
+    """`scale` where `x >= 0`, else `-scale`. With `clip_gradient`, the gradient stops beyond `|x| = scale`."""
+    native = native_for(x, scale)
+    path = native if native is not None and native.takes(x, scale, None) else portable
+    result: Tensor = path.fake_binarize(x, scale, clip_gradient)
+    return result
+
+
+def extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's smallest and largest value, without a gradient. Both are NaN if it holds one."""
+    if native := native_for(rows):
+        found: tuple[Tensor, Tensor] = native.extremes(rows)
+        return found
+    return rows.detach().amin(1), rows.detach().amax(1)
+
+
+def abs_mean(rows: Tensor) -> Tensor:
+    """Each row's mean magnitude, without a gradient. It is summed in float64, so that the order does not matter."""
+    if native := native_for(rows):
+        found: Tensor = native.abs_mean(rows)
+        return found
+    return rows.detach().abs().mean(1, dtype=None if rows.is_mps else torch.float64).to(rows.dtype)
