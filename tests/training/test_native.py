@@ -34,6 +34,11 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _native(monkeypatch):
+    monkeypatch.setenv("CORE_JIT", "1")
+
+
 def on_both_paths(compute):
     results = []
     for setting in "10":
