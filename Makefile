@@ -14,7 +14,7 @@ test: $(TOX)/installed
 
 # These need git, qemu-x86_64 on an x86-64 machine, and several GB of downloads.
 test-extra: dist
-	$(TOX)/bin/tox run -e git-install,dpu-alone,no-vnni,models
+	$(TOX)/bin/tox run -e conformance,git-install,dpu-alone,no-vnni,models
 
 dist: $(TOX)/installed
 	rm -rf dist

@@ -17,12 +17,22 @@ from core.errors import (
 from core.tensor import Grid, QuantTensor
 
 if TYPE_CHECKING:
-    from core import backend, graph, ptq
+    from core import backend, graph, ptq, testing
     from core.backend.artifact import Artifact
     from core.backend.report import Problem, Report
     from core.backend.verification import Verification
     from core.ptq import calibrate
-    from core.workflow import check, export, quantize, quantize_layers, targets, verify
+    from core.workflow import (
+        check,
+        export,
+        quantize,
+        quantize_layers,
+        save_integers,
+        summary,
+        targets,
+        verify,
+        write_report,
+    )
 
 __all__ = [
     "Artifact",
@@ -50,12 +60,16 @@ __all__ = [
     "quant",
     "quantize",
     "quantize_layers",
+    "save_integers",
+    "summary",
     "targets",
+    "testing",
     "verify",
+    "write_report",
 ]
 
 # What training does not need is loaded on first use.
-_PACKAGES = ("backend", "graph", "ptq")
+_PACKAGES = ("backend", "graph", "ptq", "testing")
 _HOMES = {
     "Artifact": "backend.artifact",
     "Problem": "backend.report",

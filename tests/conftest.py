@@ -24,13 +24,14 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
     modules = []
 
-    def install(distribution, source, entry=None):
+    def install(distribution, source, entry=None, requires="core-quant"):
         module = distribution.replace("-", "_")
         modules.append(module)
         (site / f"{module}.py").write_text(textwrap.dedent(source))
         info = site / f"{module}-1.0.dist-info"
         info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+        metadata = f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\nRequires-Dist: {requires}\n"
+        (info / "METADATA").write_text(metadata)
         (info / "entry_points.txt").write_text(f"[core.plugins]\n{entry or module} = {module}\n")
         importlib.invalidate_caches()
 

@@ -1,10 +1,13 @@
 """Finds the installed plugins. Nothing is cached, so a plugin installed a moment ago is found."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import pluggy
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from core.backend import hooks
 from core.errors import PluginError
@@ -42,6 +45,10 @@ def _load_each() -> Iterator[Plugin]:
         importlib_metadata.entry_points(group=hooks.ENTRY_POINT_GROUP), key=lambda e: (e.name, e.value)
     ):
         distribution = entry.dist.name if entry.dist else entry.module
+        if unmet := _unmet_core_version(entry.dist):
+            remedy = f"Install a core-quant that fits, or another release of {distribution}."
+            yield Plugin(entry.name, distribution, failure=PluginError(unmet, remedy, distribution))
+            continue
         manager = pluggy.PluginManager(hooks.PROJECT)
         manager.add_hookspecs(hooks)
         try:
@@ -57,3 +64,19 @@ def _load_each() -> Iterator[Plugin]:
             yield Plugin(entry.name, distribution, manager.hook)
             continue
         yield Plugin(entry.name, distribution, failure=failure)
+
+
+def _unmet_core_version(distribution: Any) -> str | None:
+    """pip only warns when an upgrade breaks another package's bounds, and such a plugin might fail in any way."""
+    import importlib_metadata
+
+    for line in (distribution and distribution.requires) or ():
+        with contextlib.suppress(InvalidRequirement, importlib_metadata.PackageNotFoundError):
+            needed = Requirement(line) if line.lower().startswith("core") else None
+            if needed is None or canonicalize_name(needed.name) != "core-quant":
+                continue
+            found = importlib_metadata.version("core-quant")
+            applies = needed.marker is None or needed.marker.evaluate({"extra": ""})
+            if applies and not needed.specifier.contains(found, prereleases=True):
+                return f"it needs core-quant{needed.specifier}, and {found} is installed."
+    return None

@@ -1,12 +1,11 @@
 """What `core.check` finds."""
 
-import io
-import shutil
 from collections.abc import Iterable
 from typing import Literal
 
 import attrs
 
+from core._tables import as_text
 from core.errors import UnsupportedError
 
 
@@ -40,26 +39,15 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
-
         errors = sum(problem.severity == "error" for problem in self.problems)
         heading = f"Target '{self.target}': {_count(errors, 'error')}, {_count(len(self.problems) - errors, 'warning')}"
         if not self.problems:
             return heading
-        table = Table(show_lines=True)
-        for column in ("Layer", "Severity", "Problem", "Remedy"):
-            table.add_column(column, overflow="fold")
         rows: dict[tuple[str, str, str], list[str]] = {}
         for problem in self.problems:
             rows.setdefault((problem.severity, problem.message, problem.remedy), []).append(problem.layer)
-        for cells, layers in rows.items():
-            table.add_row(*map(Text, ("\n".join(layers), *cells)))
-        out = io.StringIO()
-        width = max(shutil.get_terminal_size((120, 24)).columns, 60)
-        Console(file=out, width=width, force_terminal=False, force_jupyter=False).print(table)
-        return f"{heading}\n{out.getvalue().rstrip()}"
+        cells = [("\n".join(layers), *rest) for rest, layers in rows.items()]
+        return f"{heading}\n{as_text(('Layer', 'Severity', 'Problem', 'Remedy'), cells, lines=True)}"
 
 
 def raise_errors(report: Report) -> None:

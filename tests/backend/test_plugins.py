@@ -92,6 +92,14 @@ def test_a_broken_plugin_stops_only_its_own_target(install, source, message):
         assert "standard" in core.targets()
 
 
+def test_a_plugin_that_needs_a_newer_core_says_so_before_it_is_imported(install):
+    install("acme-next", "from core import what_is_to_come", entry="toy", requires="Core_Quant >=99")
+    with pytest.raises(core.PluginError, match=r"^acme-next: it needs core-quant>=99, and \d.* is installed"):
+        core.check(mlp(), "toy", X)
+    with pytest.warns(UserWarning, match="acme-next"):
+        assert "standard" in core.targets()
+
+
 def test_a_repeated_target_name_names_both_distributions(install):
     install("acme-one", TOY)
     install("acme-two", TOY.replace("[ToyManager]", "[type('Other', (ToyManager,), {})]"))

@@ -18,6 +18,12 @@ def test_python_blocks_run(block, tmp_path, monkeypatch):
     exec(block, {"__name__": "__main__"})
 
 
+def test_the_tutorial_shows_the_example_package_whole():
+    tutorial = (ROOT / "docs/writing-a-target.md").read_text("utf-8")
+    for name in ("pyproject.toml", "acme_target.py"):
+        assert (ROOT / "examples/acme_target" / name).read_text("utf-8") in tutorial
+
+
 def test_links_lead_to_files():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))]
     assert links

@@ -20,6 +20,7 @@ PUBLIC = [
     "core.nn",
     "core.ptq",
     "core.quant",
+    "core.testing",
 ]
 
 

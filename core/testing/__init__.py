@@ -1,0 +1,5 @@
+"""The conformance suite for targets."""
+
+from core.testing.conformance import check_target
+
+__all__ = ["check_target"]

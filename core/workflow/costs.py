@@ -1,0 +1,179 @@
+"""What each layer of a model holds, and what it costs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from core._tables import as_html, as_text
+from core.backend.preparation import copy_with_example, prepare
+from core.backend.site import Site
+from core.graph.isolation import isolated
+from core.nn import QuantLayer
+from core.nn.weighted import WeightedLayer
+from core.quant import Quantizer
+from core.tensor import Grid, QuantTensor
+from core.tensor.quant_tensor import grid_of
+
+_FLOAT_BITS = 32
+_HEADER = ("Layer", "Type", "Input", "Weight", "Output", "Size (bits)", "Bit operations", "Accumulator (bits)")
+_NUMERIC = (5, 6, 7)
+
+
+@attrs.frozen(kw_only=True)
+class LayerSummary:
+    """One call of a layer.
+
+    Attributes:
+        name: The layer's path in the model.
+        type: The name of its class.
+        input: The format that it computes on, such as `uint4`, or `float32`.
+        weight: That of its weight, or an empty string.
+        output: That of what it hands on.
+        size_bits: Its parameters, each at its own width. A tensor counts only where it is first used.
+        products: The multiplications of a convolution or a linear layer, for one sample.
+        bit_operations: `products` x the input's width x the weight's.
+        accumulator_bits: The signed width that holds its sums, with these weights on the worst input, and with a bias
+            that lies on their grid. None unless both factors are integers.
+    """
+
+    name: str
+    type: str
+    input: str
+    weight: str
+    output: str
+    size_bits: int
+    products: int
+    bit_operations: int
+    accumulator_bits: int | None
+
+
+@attrs.frozen(repr=False)
+class Summary:
+    """What `core.summary` returns. It prints as a table, and renders as one in a notebook.
+
+    Attributes:
+        layers: The calls of quantized layers, and of others that have parameters, in order.
+        size_bits: All parameters, also those that no layer holds. Scales and zero points are left out.
+        float_size_bits: The same in float32.
+    """
+
+    layers: tuple[LayerSummary, ...]
+    size_bits: int
+    float_size_bits: int
+
+    @property
+    def bit_operations(self) -> int:
+        return sum(layer.bit_operations for layer in self.layers)
+
+    def __repr__(self) -> str:
+        return f"{as_text(_HEADER, self._rows(), _NUMERIC)}\n{self._totals()}"
+
+    def _repr_html_(self) -> str:
+        return f"{as_html(_HEADER, self._rows(), _NUMERIC)}<p>{self._totals()}</p>"
+
+    def _rows(self) -> Iterator[list[str]]:
+        for each in self.layers:
+            numbers = (each.size_bits, each.bit_operations, each.accumulator_bits)
+            yield [
+                each.name,
+                each.type,
+                each.input,
+                each.weight,
+                each.output,
+                *(f"{n:,}" if n else "" for n in numbers),
+            ]
+
+    def _totals(self) -> str:
+        share = f", {self.size_bits / self.float_size_bits:.1%} of float32's" if self.float_size_bits else ""
+        return f"Size: {self.size_bits:,} bits{share}. Bit operations for one sample: {self.bit_operations:,}."
+
+
+def summary(model: nn.Module, example: Any = None) -> Summary:
+    """Each layer's formats, size, bit operations and accumulator width. Like `check`, it works before training.
+
+    Args:
+        model: A float32 model. It is left as it was.
+        example: As for `export`.
+    """
+    with isolated():
+        copy, found = copy_with_example(model, example)
+        sites = prepare(copy, found, (), single_sample=False, provisional=True, replayed=False).sites.values()
+        scales = {id(x) for each in copy.modules() if isinstance(each, Quantizer) for x in each.parameters()}
+        uncounted = {id(x): x.numel() for x in copy.parameters() if id(x) not in scales}
+        float_size = _FLOAT_BITS * sum(uncounted.values())
+        layers = tuple(_row(site, found.inputs.batch_size, uncounted) for site in sites if _is_shown(site))
+    return Summary(layers, sum(each.size_bits for each in layers) + _FLOAT_BITS * sum(uncounted.values()), float_size)
+
+
+def _is_shown(site: Site) -> bool:
+    layer = site.layer
+    has_parameters = layer is not None and next(layer.parameters(), None) is not None
+    return site.part is None and (isinstance(layer, QuantLayer) or has_parameters)
+
+
+def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
+    """It takes the layer's parameters out of `uncounted`."""
+    layer: Any = site.layer
+    source = site.input_grids[0] if site.input_grids else None
+    result = next((user for user in site.users if user.part == "output_quant" and user.name == site.name), site)
+    weight, bias = constants_of(site)
+    grids = {id(getattr(layer, name, None)): grid_of(x) for name, x in (("weight", weight), ("bias", bias))}
+    products = 0
+    if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) and site.output_shape is not None:
+        each = site.input_shapes[0] if getattr(layer, "transposed", False) else site.output_shape
+        products = each.numel() * layer.weight.shape[1:].numel() // samples
+    return LayerSummary(
+        name=site.name,
+        type=type(layer).__name__,
+        input=describe(source),
+        weight=describe(grid_of(weight)) if weight is not None else "",
+        output=describe(result.output_grid),
+        size_bits=sum(uncounted.pop(id(x), 0) * _bits(grids.get(id(x))) for x in layer.parameters()),
+        products=products,
+        bit_operations=products * _bits(source) * _bits(grid_of(weight)),
+        accumulator_bits=_accumulator_bits(source, weight, bias),
+    )
+
+
+def constants_of(site: Site) -> tuple[Any, Any]:
+    """The weight and the bias that a layer computes with at this call. Each is None if it has none."""
+    layer = site.layer
+    if not isinstance(layer, WeightedLayer):
+        weight, bias = (getattr(layer, name, None) for name in ("weight", "bias"))
+        return weight if isinstance(weight, Tensor) else None, bias if isinstance(bias, Tensor) else None
+    grid = site.input_grids[0]
+    return (
+        layer.weight if layer.weight_quant is None else layer.quant_weight(grid),
+        layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid),
+    )
+
+
+def describe(grid: Grid | None) -> str:
+    if grid is None:
+        return "float32"
+    name = "binary" if grid.kind == "binary" else f"{'int' if grid.signed else 'uint'}{grid.bits}"
+    return name if grid.per_tensor else f"{name} per channel"
+
+
+def _bits(grid: Grid | None) -> int:
+    return _FLOAT_BITS if grid is None else grid.bits
+
+
+def _accumulator_bits(source: Grid | None, weight: Any, bias: Any) -> int | None:
+    """In float64, since the sums of two 32-bit formats pass int64."""
+    if source is None or not source.per_tensor or not isinstance(weight, QuantTensor):
+        return None
+    steps = (weight.codes().double() - weight.zero_point).flatten(1)
+    zero = 0 if source.zero_point is None else int(source.zero_point)
+    low, high = float(source.min_code - zero), float(source.max_code - zero)
+    up, down = steps.clamp(min=0).sum(1), steps.clamp(max=0).sum(1)
+    sums = torch.stack([low * up + high * down, high * up + low * down])
+    if isinstance(bias, QuantTensor) and weight.scale.numel() in (1, len(steps)):
+        step = source.scale.reshape(()) * weight.scale.flatten()
+        ratio = bias.scale.flatten() / step
+        if torch.equal(ratio, ratio.round()):
+            sums = torch.cat([sums, sums + (bias.codes().double() - bias.zero_point) * ratio])
+    return max(int(sums.max()), -int(sums.min()) - 1, 0).bit_length() + 1
