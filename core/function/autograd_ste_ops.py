@@ -45,8 +45,7 @@ class _AbsBinarySignGrad(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        is_plain = not torch.compiler.is_compiling() and not torch.is_grad_enabled() and torch._C._has_storage(grad)
-        native = native_for(grad, x) if is_plain else None
+        native = None if torch.is_grad_enabled() else native_for(grad, x)
         result: Tensor = grad * binary_sign(x) if native is None else native.times_binary_sign(grad, x)
         return result
 

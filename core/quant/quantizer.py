@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import attrs
 import torch
@@ -32,6 +32,7 @@ class Quantizer(nn.Module, ABC):
     clip_gradient: bool = True
     widens: bool = True
     constraint: Callable[[Tensor], Tensor] | None = None
+    _fuses: ClassVar[bool] = False  # whether `grid` needs neither the tensor's gradient nor its grid
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -72,7 +73,8 @@ class Quantizer(nn.Module, ABC):
         self, x: Tensor | QuantTensor, input_grid: Grid | None, min_scale: Tensor | None, relu: bool
     ) -> QuantTensor:
         wide = exact(x).to(wide_dtype(x.dtype))
-        grid = self.grid(wide, grid_of(x) if input_grid is None else input_grid)
+        seen = wide.detach().relu() if relu and not self._is_steady else wide
+        grid = self.grid(seen, grid_of(x) if input_grid is None else input_grid)
         if not isinstance(grid, Grid):
             raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
         if min_scale is not None and self.widens and grid.kind == "int":  # a binary scale is the weight itself
@@ -83,8 +85,11 @@ class Quantizer(nn.Module, ABC):
         return QuantTensor(snap(wide, grid, self.clip_gradient, relu), grid, dtype)
 
     def _rectified(self, x: Tensor | QuantTensor) -> QuantTensor:
-        """`self(relu(x))`, in one step where nothing needs to see the ReLU's result."""
-        if self._is_steady and not self._is_watched:
+        """`self(relu(x))`, in one step where nothing needs the ReLU's own result.
+
+        Gradient checkpointing runs a call twice, so neither here nor in `_values` may the way depend on the warm-up.
+        """
+        if self._fuses and not self._is_watched:
             return self._quantized(x, None, None, relu=True)
         result: QuantTensor = self(x.relu())
         return result
@@ -95,7 +100,7 @@ class Quantizer(nn.Module, ABC):
 
     @property
     def _is_steady(self) -> bool:
-        """Whether `grid` reads neither the tensor's values nor its grid."""
+        """Whether `grid` does not read the tensor's values."""
         return False
 
     @property

@@ -14,6 +14,7 @@ from core.kernels import extremes, final_scale, native_for
 from core.quant import ranks, warmup
 from core.quant.format import Format, Role
 from core.quant.quantizer import not_calibrated
+from core.quant.recomputation import RecentFits, is_recomputing
 from core.quant.reservoir import Reservoir
 from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, ScaleRule
 from core.quant.state import SavedQuantizer
@@ -29,6 +30,8 @@ _TRACKING_SAMPLE = 1 << 16
 
 class RuleQuantizer(SavedQuantizer):
     """Puts a scale rule's results on a format."""
+
+    _fuses = True
 
     def __init__(self, form: Format, rule: ScaleRule, role: Role) -> None:
         super().__init__()
@@ -77,11 +80,12 @@ class RuleQuantizer(SavedQuantizer):
     def _native_for(self, x: Tensor, *state: Tensor) -> Any:
         """The native kernels, if they can work out the scale for `x` themselves."""
         form = self.form
-        if not form.symmetric or form.kind != "int" or self.constraint is not None or self._is_watched:
+        native = native_for(x, *state)
+        if native is None or not form.symmetric or form.kind != "int" or self.constraint is not None:
             return None
         if form.channels is not None:
             form.scale_shape(x, self)  # raises for another number of channels
-        return native_for(x, *state)
+        return None if self._is_watched else native
 
 
 class FixedQuantizer(RuleQuantizer):
@@ -138,7 +142,7 @@ class TrackingQuantizer(RuleQuantizer):
         self.register_parameter("growth", nn.Parameter(zeros.clone()) if isinstance(rule, Learned) else None)
         self._warmup = (rule.warmup if self.is_activation else 1) if isinstance(rule, Learned) else None
         self._observed: Reservoir | None = None
-        self._handle = warmup.register(self)
+        self._handle, self._recent = warmup.register(self), RecentFits()
         self.reset()
 
     @property
@@ -162,15 +166,23 @@ class TrackingQuantizer(RuleQuantizer):
         elif torch.compiler.is_dynamo_compiling():
             fit = warmup.fit_outside_the_graph(x, self._handle, len(self.scale))
         else:
-            fit = self.current_fit(x)
-            self._is_warm = self._is_warm or self.has_warmed_up
+            fit = self._unsteady_fit(x)
         return self._grid(shape, *fit, self.growth)
+
+    def _unsteady_fit(self, x: Tensor) -> Fit:
+        fit = self.current_fit(x)
+        self._is_warm = self.has_warmed_up
+        return fit
 
     def current_fit(self, x: Tensor) -> Fit:
         """In training, it takes `x` into account until the warm-up ends."""
         if self.training:
-            if not self.has_warmed_up and not _is_recomputing():
+            if not self.has_warmed_up:
+                if is_recomputing():
+                    return self._recent.fit_for(x) or self._state
                 self._track(x)
+                self._recent.add(x, self._state)
+                self._has_scale = self.has_scale  # so that compiled code for eval mode finds it known
         elif not self.has_scale:
             if self.is_activation:
                 raise not_calibrated(self)
@@ -191,13 +203,15 @@ class TrackingQuantizer(RuleQuantizer):
         return self._observed is None and (self._is_warm if self.training else self._has_scale)
 
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
-        if not (self._warmup and self._is_steady and self.clip_gradient):
-            return None
         scale: Any = self._buffers["scale"]  # far quicker than the attribute
         growth: Any = self._parameters.get("growth")
-        native = self._native_for(x, scale, growth)
+        native = None if growth is None or not self.clip_gradient else self._native_for(x, scale, growth)
         if native is None or not (scale.numel() == growth.numel() == (self.form.channels or 1)):
             return None
+        if not self._is_steady:
+            if self._observed is not None or not (self.training or self.has_scale):
+                return None
+            scale = self._unsteady_fit(x.detach().relu() if relu else x)[0]
         return native.quantize_learned(x, scale, growth, self.scale_of_zeros, self.form, relu)  # type: ignore[no-any-return]
 
     @property
@@ -311,12 +325,10 @@ class TrackingQuantizer(RuleQuantizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle = warmup.register(self)
+        self._handle, self._recent = warmup.register(self), RecentFits()
 
-
-def _is_recomputing() -> bool:
-    """Whether this forward is gradient checkpointing's second, which must get the scale that the first one got."""
-    return torch._C._current_graph_task_id() != -1
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_handle", "_recent")}
 
 
 class BiasQuantizer(SavedQuantizer):

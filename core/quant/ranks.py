@@ -66,7 +66,7 @@ def running_groups() -> list[Any]:
     """Those of the wrapper that is running. Without one, the other ranks need not be making this call."""
     frame = inspect.currentframe() if is_distributed() else None
     while frame is not None:
-        is_call = frame.f_code.co_name in ("_call_impl", "forward")
+        is_call = frame.f_code.co_name in ("_call_impl", "forward", "wrapped_method")  # the last is FSDP's
         if is_call and (groups := groups_of(frame.f_locals.get("self"))):
             return groups
         frame = frame.f_back

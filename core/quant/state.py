@@ -34,6 +34,10 @@ class SavedQuantizer(Quantizer):
     def reset(self) -> None:
         """Forgets what training or calibration has set."""
 
+    def reset_parameters(self) -> None:
+        """The name under which torch's layers are set up after `to_empty`."""
+        self.reset()
+
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={value}" for key, value in self.description().items() if value)
 

@@ -58,7 +58,7 @@ class QuantTensor:
 
     def codes(self) -> Tensor:
         """The integers, as int64. A float32 value tells codes apart up to about 2^22; beyond, the nearest is given."""
-        if bool(self._wide.isnan().any()):
+        if not torch.compiler.is_dynamo_compiling() and bool(self._wide.isnan().any()):
             raise UnsupportedError("NaN has no code.", "Find where the NaN enters the network.", "QuantTensor")
         return saturate(self.grid, self._steps().round())
 

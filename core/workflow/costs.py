@@ -29,7 +29,7 @@ class LayerSummary:
     Attributes:
         name: The layer's path in the model.
         type: The name of its class.
-        input: The format that it computes on, such as `uint4`, or `float32`.
+        input: The format that it computes on, such as `uint4`, `float32`, or `sums` for an accumulator.
         weight: That of its weight, or an empty string.
         output: That of what it hands on.
         size_bits: Its parameters, each at its own width. A tensor counts only where it is first used.
@@ -128,9 +128,9 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
     return LayerSummary(
         name=site.name,
         type=type(layer).__name__,
-        input=describe(source),
+        input=_given_by(site.producers[0] if site.producers else None, source),
         weight=describe(grid_of(weight)) if weight is not None else "",
-        output=describe(result.output_grid),
+        output=_given_by(result, result.output_grid),
         size_bits=sum(uncounted.pop(id(x), 0) * _bits(grids.get(id(x))) for x in layer.parameters()),
         products=products,
         bit_operations=products * _bits(source) * _bits(grid_of(weight)),
@@ -149,6 +149,11 @@ def constants_of(site: Site) -> tuple[Any, Any]:
         layer.weight if layer.weight_quant is None else layer.quant_weight(grid),
         layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid),
     )
+
+
+def _given_by(site: Site | None, grid: Grid | None) -> str:
+    """The format of sums is far wider than they can be, and `accumulator_bits` says more."""
+    return "sums" if site is not None and isinstance(site.layer, WeightedLayer) and grid is not None else describe(grid)
 
 
 def describe(grid: Grid | None) -> str:

@@ -28,7 +28,7 @@ figure, svg { width: 16rem; }
 figcaption, small { font-size: .8rem; opacity: .8; }
 figure small { display: flex; justify-content: space-between; }
 svg { display: block; height: 4rem; fill: #3b82c4; background: #8881; }
-meter { width: 100%; }
+progress { width: 100%; accent-color: #d9822b; }
 """
 _LEGEND = (
     "A layer's error is how much its quantizers change its result on the same input, as a share of that result (root "
@@ -99,7 +99,7 @@ def _section(path: str, observed: Observed, largest: float, costs: Summary | Non
     slots = sorted(observed.usages, key=lambda slot: _SLOTS.index(slot) if slot in _SLOTS else len(_SLOTS))
     return (
         f"<section><div><h2>{html.escape(path)}</h2><p>Error {error:.2%}{decibels}</p>"
-        f'<meter value="{min(error / (largest or 1), 1):.3f}"></meter>'
+        f'<progress value="{min(error / (largest or 1), 1):.3f}"></progress>'
         f"<small>{html.escape(', '.join(notes))}</small></div>"
         f"{''.join(_figure(slot, observed.usages[slot]) for slot in slots)}</section>"
     )

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
 import core
 from core import nn as qnn
@@ -73,8 +73,13 @@ def run(rank):
         set_model_state_dict(model, dict(found[name, "trained"]), options=WHOLE)
         found[name, "reloaded"] = whole_state(model)
         found[name, "output"] = model.eval()(batch(0)).detach()
+    method = sharded(network())
+    type(method).encode = lambda self, x: self[2](self[1](self[0](x)))
+    register_fsdp_forward_method(method, "encode")
+    method.encode(data[0]).sum().backward()
+    found["method", "first step"] = whole_state(method)
     found["export"] = error_of(core.export, model, "standard")
-    compiled = torch.compile(nn.parallel.DistributedDataParallel(network()), backend="aot_eager")
+    compiled = nn.parallel.DistributedDataParallel(torch.compile(network(), fullgraph=True, backend="aot_eager"))
     found["compiled", "trained"] = train(compiled, rank, 6)
 
     plain = network()

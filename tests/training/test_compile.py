@@ -9,6 +9,7 @@ from dpu_networks import classifier
 from models import Lambda, fixed, images
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import core
 from core import nn as qnn
@@ -122,6 +123,25 @@ def test_a_loaded_model_compiles_once_and_an_uncalibrated_one_raises():
     model.train().load_state_dict(trained.state_dict())
     train(torch.compile(model, fullgraph=True, backend=counter), 3)
     assert counter.frame_count == 1
+
+
+def test_neither_an_early_evaluation_nor_another_warm_up_costs_a_compilation():
+    counter = CompileCounterWithBackend("eager")
+    for warmup in (2, 3):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(72, 2), qnn.QuantReLU(learned(4, warmup)))
+        compiled = torch.compile(model, fullgraph=True, backend=counter)
+        for _ in range(5):
+            train(compiled.train(), 1)
+            compiled.eval()(images(16))
+    assert counter.frame_count == 3
+
+
+def test_gradient_checkpointing_with_the_setting_that_the_docs_give():
+    model, x = small(), images()
+    core.calibrate(model, [x], progress=False)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        y = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(*[torch.autograd.grad(each.sum(), model[1].weight) for each in (y, model(x))])
 
 
 def test_blocks_that_are_compiled_one_by_one_share_their_code():

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import cnn, fixed, images
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import core
 from core import function
@@ -193,6 +194,38 @@ def test_second_and_batched_gradients_agree():
         return *second, torch.autograd.functional.jacobian(model, x, vectorize=True)
 
     torch.testing.assert_close(*on_both_paths(compute))
+
+
+def test_a_gradient_without_memory():
+    for apply in (QuantReLU(), QuantIdentity(Binary()), function.abs_binary_sign_grad):
+        x = torch.randn(4, 6, requires_grad=True)
+        apply(x).sgn().sum().backward()  # its gradient is a tensor of zeros at address 0
+        assert not x.grad.any()
+
+
+@pytest.mark.parametrize("setting", "01")
+@pytest.mark.parametrize(("rule", "views"), [(Learned(warmup=2), 1), (Learned(warmup=9), 2), (MinMax(), 2)])
+def test_gradient_checkpointing_changes_nothing_during_or_after_warm_up(monkeypatch, setting, rule, views):
+    monkeypatch.setenv("CORE_JIT", setting)
+    model = nn.Sequential(QuantLinear(6, 8, weight_quant=Int(4, scale=Learned())), QuantReLU(Int(4, scale=rule)))
+    twin = copy.deepcopy(model)
+    for _ in range(4):
+        inputs = [torch.randn(4, 6) * 4**view for view in range(views)]
+        sum(checkpoint(model, x, use_reentrant=False).square().sum() for x in inputs).backward()
+        sum(twin(x).square().sum() for x in inputs).backward()
+    torch.testing.assert_close(*[[p.grad for p in each.parameters()] for each in (model, twin)])
+
+
+def test_a_model_built_on_the_meta_device_is_set_up_by_reset_parameters():
+    with torch.device("meta"):
+        model = cnn()
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(7)
+    for module in model.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    assert not model.act.act_quant.calibrated
+    assert model.act.act_quant.growth == 0
+    assert model(images()).isfinite().all()
 
 
 def test_channels_last_is_read_where_it_lies(monkeypatch):

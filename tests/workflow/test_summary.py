@@ -10,6 +10,11 @@ from core.nn import QuantConv2d, QuantIdentity, QuantLinear, QuantReLU
 from core.quant import Binary, Int, IntBias
 
 
+@pytest.fixture(autouse=True)
+def _wide_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+
+
 def test_formats_and_costs_before_training():
     model = nn.Sequential(
         QuantConv2d(
@@ -27,7 +32,7 @@ def test_formats_and_costs_before_training():
     assert snapshot(model) == before
     assert [(x.name, x.input, x.weight, x.size_bits, x.products, x.bit_operations) for x in found.layers] == [
         ("0", "int8", "int3 per channel", 36 * 3 + 4 * 16, 64 * 9, 64 * 9 * 8 * 3),
-        ("1", found.layers[0].output, "float32", 8 * 32, 0, 0),
+        ("1", "sums", "float32", 8 * 32, 0, 0),
         ("2", "float32", "", 0, 0, 0),
         ("4", "uint2", "binary", 320 + 5 * 32, 320, 320 * 2),
         ("5", "int6", "float32", 10 * 32, 10, 10 * 6 * 32),

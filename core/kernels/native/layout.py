@@ -17,7 +17,7 @@ def dense(x: Tensor) -> Tensor:
 
 
 def laid_out_like(x: Tensor, model: Tensor) -> Tensor:
-    if x.stride() == model.stride() and not x.is_neg():
+    if x.stride() == model.stride():
         return x
     return torch.empty_like(model, dtype=x.dtype).copy_(x)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from core.kernels import portable
+from core.kernels.dispatch import is_readable
 from core.kernels.native import loops, scratch
 from core.kernels.native.layout import axis_of, dense, inner_of, laid_out_like
 from core.kernels.native.statistics import extremes_of
@@ -102,8 +103,8 @@ class _Quantize(torch.autograd.Function):
         (residual,), (job, shape) = ctx.saved_tensors, ctx.notes
         if residual is None:
             return grad, None, None
-        # Only torch's operators can be differentiated again, or take batched gradients.
-        is_plain = type(grad) is Tensor and not torch.is_grad_enabled() and torch._C._has_storage(grad)
+        # Only torch's operators can be differentiated again, or take a gradient that has no memory of its own.
+        is_plain = not torch.is_grad_enabled() and is_readable(grad)
         inside, totals = (_backward if is_plain else _portable_backward)(grad, dense(residual), job)
         grad_scale = None if shape is None else totals if len(shape) == totals.dim() == 1 else totals.view(shape)
         return inside if job.clips else grad, grad_scale, None
@@ -115,7 +116,7 @@ _apply: Callable[..., Tensor] = super(torch.autograd.Function, _Quantize).apply
 
 def _backward(grad: Tensor, residual: Tensor, job: _Job) -> tuple[Tensor, Tensor]:
     axis, scales, slopes, zero_points, low, high, mode, _, relu = job
-    is_uniform = not any(grad.stride()) and not grad.is_neg()
+    is_uniform = not any(grad.stride())
     grad = grad if is_uniform else laid_out_like(grad, residual)
     inside = torch.empty_like(residual, dtype=torch.float32)
     totals, *others = spread(
