@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import json
+import math
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,7 +23,15 @@ from core.workflow.catalog import manager_for
 
 OK, REFUSED, MISTAKE, MISMATCH, INTERRUPTED = 0, 1, 2, 3, 130
 _CODES = "exit codes: 0 done, 1 the target cannot run the model, 2 a mistake in the call, 3 verification failed"
-_RESERVED = {"model", "target", "example", "path", "verify"}
+_RESERVED = {"model", "target", "example", "path", "verify", "cls", "self"}
+# By a part of the library's remedy: what it means here. Each is a mistake in the call.
+_SHAPE_REMEDY = "Pass `--input-shape` once for each input, with its batch dimension, as 1,3,32,32."
+_REMEDIES = {
+    "Pass `example=`": _SHAPE_REMEDY,
+    "Pass an `example`": _SHAPE_REMEDY,
+    "a tuple of arguments": _SHAPE_REMEDY,
+    "core.calibrate": "Name the checkpoint of the trained or calibrated model, right after the factory.",
+}
 
 
 class Outcome(NamedTuple):
@@ -54,8 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _failure(error: CoreError) -> Outcome:
-    if error.remedy.startswith("Pass `example=`"):
-        error = ConfigError(error.cause, "Pass `--input-shape`, as 1,3,32,32.", error.layer)
+    if remedy := next((ours for theirs, ours in _REMEDIES.items() if theirs in error.remedy), None):
+        error = ConfigError(error.cause, remedy, error.layer)
     is_refusal = isinstance(error, UnsupportedError | TraceError)
     code = MISMATCH if isinstance(error, VerificationError) else REFUSED if is_refusal else MISTAKE
     fields = {"type": type(error).__name__, "layer": error.layer, "cause": error.cause, "remedy": error.remedy}
@@ -107,6 +117,8 @@ def _shape(text: str) -> tuple[int, ...]:
     sizes = text.replace("x", ",").split(",")
     if not all(size.strip().isdecimal() and int(size) > 0 for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is no shape, such as 1,3,32,32")
+    if math.prod(map(int, sizes)) > 1 << 30:
+        raise argparse.ArgumentTypeError(f"{text!r} is too large for an example")
     return tuple(map(int, sizes))
 
 
@@ -127,6 +139,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("core-quant", description="Checks and exports quantized PyTorch models.", epilog=_CODES)
+    parser.add_argument("--version", action="version", version=metadata.version("core-quant"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, purpose in (
         ("targets", _targets, "list the installed targets"),

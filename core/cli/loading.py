@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from core.errors import ConfigError, CoreError
 
-_NESTED = ("state_dict", "model_state_dict", "model")  # where training scripts put the model's entries
+_NESTED = ("state_dict", "model_state_dict", "model", "net")  # where training scripts put the model's entries
 _SHOWN = 3
 
 
@@ -45,7 +45,7 @@ def _is_users(filename: str) -> bool:
 
 def load_into(model: nn.Module, path: Path) -> None:
     state, own = _read(path), model.state_dict()
-    for prefix in ("module.", "_orig_mod.") * 2:  # of DistributedDataParallel and torch.compile, in either order
+    for prefix in ("module.", "_orig_mod.", "model.") * 2:  # of DDP, torch.compile and Lightning, in any order
         if all(key.startswith(prefix) for key in state) and not all(key.startswith(prefix) for key in own):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     try:
@@ -53,7 +53,9 @@ def load_into(model: nn.Module, path: Path) -> None:
     except RuntimeError as error:
         found = [line.strip() for line in str(error).splitlines()[1:] if line.strip()]
         cause = f"it is the checkpoint of another model. {' '.join(line[:200] for line in found[:_SHOWN])}"
-        raise ConfigError(cause, "Name the factory that built the model which was saved.", str(path)) from error
+        raise ConfigError(
+            cause, "Name the factory of the model that was saved, and save only its state_dict.", str(path)
+        ) from error
 
 
 def _read(path: Path) -> Mapping[str, Tensor]:
@@ -66,7 +68,9 @@ def _read(path: Path) -> Mapping[str, Tensor]:
         state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         cause = "it is damaged, or holds more than tensors. Loading such a file could run code."
-        raise ConfigError(cause, "Save `model.state_dict()`, rather than the model.", str(path)) from error
+        raise ConfigError(
+            cause, "Save `model.state_dict()`, with no model or other object beside it.", str(path)
+        ) from error
     except Exception as error:
         cause = f"it cannot be read, and may be cut short ({type(error).__name__})."
         raise ConfigError(cause, "Copy or save it again.", str(path)) from error

@@ -40,14 +40,16 @@ def check_target(name: str | type[BaseManager]) -> dict[str, str | None]:
     """
     manager = manager_for(name)
     outcomes: dict[str, str | None] = {}
-    breaches, first_error = [], None
+    idle = [each.__name__ for each in manager.handlers if each.forward is nn.Module.forward]
+    breaches, first_error = [f"\n- {handler} has no `forward`." for handler in idle], None
+    files: list[bytes] = [b""]
     with isolated(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore", UserWarning)  # they are about these networks
         for case in cases():
             if case.is_float and manager.recipe is None:
                 continue
             try:
-                outcomes[case.name] = _tried(manager, case, Path(folder))
+                outcomes[case.name] = _tried(manager, case, Path(folder), files)
             except Exception as error:
                 cause = error if isinstance(error, _Breach) else f"{type(error).__name__}: {error}"
                 breaches.append(f"\n- {case.name}: {str(cause).splitlines()[0]}")
@@ -62,7 +64,8 @@ def check_target(name: str | type[BaseManager]) -> dict[str, str | None]:
     return outcomes
 
 
-def _tried(manager: type[BaseManager], case: Case, folder: Path) -> str | None:
+def _tried(manager: type[BaseManager], case: Case, folder: Path, files: list[bytes]) -> str | None:
+    """`files` holds the contents that this network's file cannot have, and gets its own."""
     torch.manual_seed(0)
     data, unseen = (tuple(torch.randn(_SAMPLES, *shape) * spread for shape in case.shapes) for spread in (1, 2))
     model, example = case.build(), tuple(x[:2] for x in data)
@@ -81,6 +84,9 @@ def _tried(manager: type[BaseManager], case: Case, folder: Path) -> str | None:
         workflow.export(model, manager, example, paths[1], verify=False)
         if paths[0].read_bytes() != paths[1].read_bytes():
             raise _Breach("two exports of one model give different files.")
+        if paths[0].read_bytes() in files:
+            raise _Breach("its saved file is empty, or the same as another network's.")
+        files.append(paths[0].read_bytes())
     elif _is_taken_by_its_handlers(manager, model, example):
         raise _Breach(f"its handlers take the network, and the export then fails at {refusal}")
     if _state(model) != before:

@@ -1,5 +1,7 @@
 """What each layer of a model holds, and what it costs."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
 from core.tensor import Grid, QuantTensor
+from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import grid_of
 
 _FLOAT_BITS = 32
@@ -36,7 +39,7 @@ class LayerSummary:
         products: The multiplications of a convolution or a linear layer, for one sample.
         bit_operations: `products` x the input's width x the weight's.
         accumulator_bits: The signed width that holds its sums, with these weights on the worst input, and with a bias
-            that lies on their grid. None unless both factors are integers.
+            that shares a grid with them. None unless both factors are integers.
     """
 
     name: str
@@ -120,30 +123,64 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
     source = site.input_grids[0] if site.input_grids else None
     result = next((user for user in site.users if user.part == "output_quant" and user.name == site.name), site)
     weight, bias = constants_of(site)
-    grids = {id(getattr(layer, name, None)): grid_of(x) for name, x in (("weight", weight), ("bias", bias))}
     products = 0
     if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) and site.output_shape is not None:
         each = site.input_shapes[0] if getattr(layer, "transposed", False) else site.output_shape
-        products = each.numel() * layer.weight.shape[1:].numel() // samples
+        products = each.numel() * layer.weight.shape[1:].numel() // (samples if len(each) >= layer.weight.dim() else 1)
     return LayerSummary(
         name=site.name,
         type=type(layer).__name__,
-        input=_given_by(site.producers[0] if site.producers else None, source),
+        input=_input_format(site),
         weight=describe(grid_of(weight)) if weight is not None else "",
         output=_given_by(result, result.output_grid),
-        size_bits=sum(uncounted.pop(id(x), 0) * _bits(grids.get(id(x))) for x in layer.parameters()),
+        size_bits=_size(layer, {"weight": weight, "bias": bias}, uncounted),
         products=products,
         bit_operations=products * _bits(source) * _bits(grid_of(weight)),
-        accumulator_bits=_accumulator_bits(source, weight, bias),
+        accumulator_bits=_accumulator_bits(source, weight, bias, site.output_grid) if products else None,
     )
+
+
+def _size(layer: nn.Module, constants: dict[str, Any], uncounted: dict[int, int]) -> int:
+    """A quantized tensor that is computed, as under pruning, counts in the place of its parameters."""
+    size = 0
+    for kind, constant in constants.items():
+        if isinstance(constant, QuantTensor):
+            prefixes = (f"{kind}_", f"parametrizations.{kind}.")
+            sources = [x for name, x in layer.named_parameters() if name == kind or name.startswith(prefixes)]
+            size += constant.numel() * constant.bit_width * bool(sum(uncounted.pop(id(x), 0) for x in sources))
+    return size + _FLOAT_BITS * sum(uncounted.pop(id(x), 0) for x in layer.parameters())
+
+
+def _input_format(site: Site) -> str:
+    first = next((x for x in leaves((site.args, site.kwargs)) if isinstance(x, Tensor)), None)
+    if first is None or not first.is_floating_point():
+        return "" if first is None else str(first.dtype).removeprefix("torch.")
+    return _given_by(site.producers[0], site.input_grids[0])
+
+
+def _quantized_in_a_call(site: Site) -> dict[str, QuantTensor]:
+    """A layer of the user's own may call its quantizers in any way, so they are watched."""
+    found: dict[str, QuantTensor] = {}
+    slots = {
+        kind: x for kind in ("weight", "bias") if isinstance(x := getattr(site.layer, f"{kind}_quant", 0), Quantizer)
+    }
+    with contextlib.ExitStack() as hooks:
+        for kind, quantizer in slots.items():
+            note = functools.partial(lambda kind, _, __, result: found.update({kind: result}), kind)
+            hooks.enter_context(quantizer.register_forward_hook(note))
+        if slots:
+            varying = [x for x in leaves((site.args, site.kwargs)) if isinstance(x, Tensor) and x.is_meta]
+            site.call(*[torch.zeros_like(x, device="cpu") for x in varying])
+    return found
 
 
 def constants_of(site: Site) -> tuple[Any, Any]:
     """The weight and the bias that a layer computes with at this call. Each is None if it has none."""
     layer = site.layer
     if not isinstance(layer, WeightedLayer):
-        weight, bias = (getattr(layer, name, None) for name in ("weight", "bias"))
-        return weight if isinstance(weight, Tensor) else None, bias if isinstance(bias, Tensor) else None
+        plain = {kind: x for kind in ("weight", "bias") if isinstance(x := getattr(layer, kind, None), Tensor)}
+        found: dict[str, Any] = plain | _quantized_in_a_call(site)
+        return found.get("weight"), found.get("bias")
     grid = site.input_grids[0]
     return (
         layer.weight if layer.weight_quant is None else layer.quant_weight(grid),
@@ -167,7 +204,7 @@ def _bits(grid: Grid | None) -> int:
     return _FLOAT_BITS if grid is None else grid.bits
 
 
-def _accumulator_bits(source: Grid | None, weight: Any, bias: Any) -> int | None:
+def _accumulator_bits(source: Grid | None, weight: Any, bias: Any, result: Grid | None) -> int | None:
     """In float64, since the sums of two 32-bit formats pass int64."""
     if source is None or not source.per_tensor or not isinstance(weight, QuantTensor):
         return None
@@ -176,9 +213,10 @@ def _accumulator_bits(source: Grid | None, weight: Any, bias: Any) -> int | None
     low, high = float(source.min_code - zero), float(source.max_code - zero)
     up, down = steps.clamp(min=0).sum(1), steps.clamp(max=0).sum(1)
     sums = torch.stack([low * up + high * down, high * up + low * down])
-    if isinstance(bias, QuantTensor) and weight.scale.numel() in (1, len(steps)):
-        step = source.scale.reshape(()) * weight.scale.flatten()
-        ratio = bias.scale.flatten() / step
-        if torch.equal(ratio, ratio.round()):
-            sums = torch.cat([sums, sums + (bias.codes().double() - bias.zero_point) * ratio])
+    if isinstance(bias, QuantTensor) and result is not None:  # its step is the finer of the products' and the bias's
+        step = result.scale.flatten().double()
+        sums = sums * (source.scale.reshape(()) * weight.scale.flatten() / step).round()
+        sums = torch.cat(
+            [sums, sums + (bias.codes().double() - bias.zero_point) * (bias.scale.flatten() / step).round()]
+        )
     return max(int(sums.max()), -int(sums.min()) - 1, 0).bit_length() + 1

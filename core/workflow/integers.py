@@ -1,6 +1,9 @@
 """Saves a model's integers, for code or hardware of the user's own."""
 
+import itertools
 import json
+import math
+import operator
 from typing import Any
 
 import torch
@@ -42,14 +45,14 @@ def save_integers(model: nn.Module, example: Any, path: PathLike) -> None:
         prepared = prepare(copy, found, (), single_sample=False)
         trace, file = prepared.trace, _File()
         values = execute(trace.graph, trace.example.cloned().tensors)
-        names: dict[fx.Node, str] = {}
+        names: dict[fx.Node, Any] = {}
         for node in input_nodes(trace.graph):
-            names[node] = file.add(f"inputs.{node.meta['name']}", values[node])
+            names[node] = file.add(f"inputs/{node.meta['name']}", values[node])
         calls = [_call(file, node, site, values, names) for node, site in prepared.sites.items()]
         results = zip(trace.outputs.names, output_nodes(trace.graph), strict=True)
-        outputs = {file.add(f"outputs.{name}", plain(values[node])): names.get(node) for name, node in results}
+        outputs = {file.add(f"outputs/{name}", plain(values[node])): names.get(node) for name, node in results}
     notes = {"version": FORMAT_VERSION, "calls": calls, "outputs": outputs, "formats": file.formats}
-    write_whole(path, save(file.tensors, {"core-quant": json.dumps(notes, default=str)}))
+    write_whole(path, save(file.tensors, {"core-quant": json.dumps(notes, allow_nan=False)}))
 
 
 class _File:
@@ -78,26 +81,52 @@ class _File:
         return self.add(key, codes.to(dtype))
 
 
-def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx.Node, str]) -> dict[str, Any]:
-    """Stores a call's tensors, and describes it."""
-    key, layer = site.key, site.layer
-    sources = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node) and _is_tensor(values[x])]
-    for index, source in enumerate(sources):
-        file.add(f"{key}.input_{index}" if index else f"{key}.input", values[source])
-    if _is_tensor(values[node]):
-        names[node] = file.add(f"{key}.output", values[node])
-    described = {"name": key, "sources": [names.get(source) for source in sources], "quantizes": site.quantizes}
+def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx.Node, Any]) -> dict[str, Any]:
+    """Stores a call's tensors, and describes it. `names` has each node's keys, arranged as its value is."""
+    key, layer, origins = site.key, site.layer, []
+
+    def store_input(x: Any) -> Any:
+        if not isinstance(x, fx.Node):
+            return x
+        if not _is_tensor(values[x]):
+            return names.get(x, values[x])
+        origins.append(names.get(x))
+        return {"tensor": file.add(f"{key}.{_numbered('input', len(origins) - 1)}", values[x])}
+
+    arguments = map_leaves(store_input, {"args": node.args, **node.kwargs})
+    numbers = itertools.count()
+    names[node] = map_leaves(
+        lambda x: file.add(f"{key}.{_numbered('output', next(numbers))}", x) if _is_tensor(x) else None, values[node]
+    )
+    if node.target is operator.getitem and not origins:  # a part of what a call such as `split` gave
+        origins += leaves(arguments["args"][0][arguments["args"][1]])
+    described = {"name": key, "path": site.name, "sources": origins, "quantizes": site.quantizes}
     if layer is None:
         assert site.function is not None
-        arguments = map_leaves(lambda x: None if isinstance(x, Tensor) else x, [site.args, site.kwargs])
-        return described | {"type": function_name(site.function), "options": {"args": arguments[0], **arguments[1]}}
+        return described | {"type": function_name(site.function).strip("_"), "options": _as_json(arguments)}
     state = dict(zip(("weight", "bias"), constants_of(site), strict=True))
     quantizers = tuple(f"{name}." for name, child in layer.named_modules() if isinstance(child, Quantizer))
     for name, tensor in (layer.state_dict() | state).items():
         if _is_tensor(tensor) and not name.startswith(quantizers):
             file.add(f"{key}.{name}", tensor)
     options = {name: x for name, x in vars(layer).items() if _is_option(name, x)}
-    return described | {"type": type(layer).__name__, "options": options}
+    return described | {"type": type(layer).__name__, "options": _as_json(options)}
+
+
+def _numbered(name: str, index: int) -> str:
+    return f"{name}_{index}" if index else name
+
+
+def _as_json(value: Any) -> Any:
+    """What strict JSON lacks becomes text, as "inf" and "torch.float32" do."""
+    if isinstance(value, slice):
+        return {"slice": _as_json([value.start, value.stop, value.step])}
+    if isinstance(value, dict):
+        return {name: _as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    is_plain = value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else "..." if value is Ellipsis else str(value)
 
 
 def _is_tensor(value: Any) -> bool:

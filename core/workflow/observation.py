@@ -1,6 +1,5 @@
 """Watches what each layer's quantizers do to real data."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterable
@@ -11,13 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from core.graph.inputs import Inputs
-from core.graph.isolation import bare
 from core.nn import QuantLayer
-from core.nn.layer import SLOTS
 from core.ptq.batches import running
 from core.quant import Quantizer
 from core.tensor import Grid, QuantTensor
-from core.tensor.nesting import map_leaves
 from core.tensor.quant_tensor import exact
 
 _MOST_BINS = 256
@@ -55,33 +51,37 @@ def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
     found: dict[str, Observed] = {}
     callers: list[tuple[str, QuantLayer]] = []
 
-    def note_codes(quantizer: Quantizer, args: tuple[Any, ...], result: QuantTensor) -> None:
-        for path, layer in callers[-1:]:
-            slot = next((name for name, child in layer.named_children() if child is quantizer), "quantizer")
-            _count(found.setdefault(path, Observed()).usages, slot, exact(args[0]), result)
+    is_repeat = False  # a layer runs once more after each call, with no rounding
 
-    def note_error(path: str, layer: QuantLayer, args: Any, kwargs: Any, result: Any) -> None:
-        callers.pop()
-        twin = bare(layer)
-        for slot in SLOTS:
-            if hasattr(twin, slot):
-                setattr(twin, slot, None)
-        args, kwargs = map_leaves(exact, (args, kwargs))
-        with contextlib.ExitStack() as restore:  # a quantizer in a slot of the layer's own is not counted again
-            restore.callback(callers.extend, list(callers))
-            callers.clear()
-            wanted = exact(twin(*args, **kwargs))
-        if path in found and isinstance(wanted, Tensor):
-            found[path].signal += float(wanted.double().square().sum())
-            found[path].noise += float((exact(result).double() - wanted).square().sum())
+    def note_caller(name: str, layer: QuantLayer, args: Any) -> None:
+        callers.append((name, layer))
+
+    def note_codes(quantizer: Quantizer, args: tuple[Any, ...], result: QuantTensor) -> QuantTensor:
+        if is_repeat:
+            return QuantTensor(exact(args[0]).to(exact(result).dtype), result.grid)
+        for name, layer in callers[-1:]:
+            slot = next((slot for slot, child in layer.named_children() if child is quantizer), "quantizer")
+            _count(found.setdefault(name, Observed()).usages, slot, exact(args[0]), result)
+        return result
+
+    def note_error(layer: QuantLayer, args: Any, kwargs: Any, result: Any) -> None:
+        nonlocal is_repeat
+        name, _ = callers.pop()
+        if is_repeat or name not in found:
+            return
+        is_repeat = True
+        wanted = exact(layer.forward(*args, **kwargs))
+        is_repeat = False
+        if isinstance(wanted, Tensor):
+            found[name].signal += float(wanted.double().square().sum())
+            found[name].noise += float((exact(result).double() - wanted).square().sum())
 
     for path, module in model.named_modules():
         if isinstance(module, Quantizer):
             module.register_forward_hook(note_codes)
         elif isinstance(module, QuantLayer):
-            name = path or type(module).__name__
-            module.register_forward_pre_hook(functools.partial(lambda name, x, _: callers.append((name, x)), name))
-            module.register_forward_hook(functools.partial(note_error, name), with_kwargs=True, prepend=True)
+            module.register_forward_pre_hook(functools.partial(note_caller, path or type(module).__name__))
+            module.register_forward_hook(note_error, with_kwargs=True, prepend=True)
     for index, inputs in enumerate(batches):
         with running(model, inputs, index):
             inputs.cloned().call(model)

@@ -81,6 +81,7 @@ class Unsaved(Careful):
         (Unsaved, "- MLP: ZeroDivisionError"),
         (type("Terse", (Careful,), {"handlers": (Curt, CarefulDense)}), "without a layer, a message or a remedy"),
         (type("Broken", (Careful,), {"handlers": (CarefulInput, Crashing)}), "Crashing failed: KeyError"),
+        (type("Blank", (Careful,), {"serialize": lambda self, model: b""}), "- MLP: its saved file is empty"),
         (type("Idle", (Careful,), {"handlers": ()}), "It refuses every network"),
     ],
 )

@@ -28,7 +28,7 @@ def recomputed(file, notes):
 
     for call in notes["calls"]:
         name, options, result = call["name"], call["options"], f"{call['name']}.output"
-        if call["sources"][0].startswith("inputs."):
+        if call["sources"][0].startswith("inputs/"):
             codes[result] = file[result]
             continue
         x, *others = map(steps, call["sources"])
@@ -74,10 +74,10 @@ def test_numpy_integers_recompute_the_network(tmp_path):
     assert len(codes) == 9
     for key, found in codes.items():
         assert np.array_equal(found, file[key]), key
-    assert (notes["version"], notes["outputs"]) == (1, {"outputs.logits": "fc.output"})
+    assert (notes["version"], notes["outputs"]) == (1, {"outputs/logits": "fc.output"})
     assert np.array_equal(codes["fc.output"] * file["fc.output_scale"], model(x)["logits"].detach())
-    assert np.array_equal(file["outputs.logits"], model(x)["logits"].detach())
-    assert np.array_equal(file["inputs.x"], x)
+    assert np.array_equal(file["outputs/logits"], model(x)["logits"].detach())
+    assert np.array_equal(file["inputs/x"], x)
     assert np.array_equal(file["again.input"], file["relu.output"])
     assert [file[key].dtype.name for key in ("conv.weight", "conv.bias", "conv.input")] == ["int8", "int32", "uint8"]
     core.save_integers(model, x, tmp_path / "again.safetensors")
@@ -93,6 +93,19 @@ def test_what_is_float_is_stored_as_float(tmp_path):
     assert set(notes["formats"]) == {"0.weight", "2.output"}
     assert notes["calls"][1]["options"]["eps"] == 0.5
     assert not any("_quant" in key for key in file)
+
+
+def test_functions_are_described_in_strict_json(tmp_path):
+    def forward(m, x):
+        return m.outputs(m.outputs(x).chunk(2, 1)[1][..., :2].clamp(0, torch.inf))
+
+    file, notes = saved(Lambda(forward, outputs=QuantIdentity(fixed(0.5))), torch.randn(3, 6), tmp_path / "net")
+    calls = {call["type"]: call for call in notes["calls"]}
+    part = next(call for call in notes["calls"] if call["sources"] == ["chunk.output_1"])
+    assert np.array_equal(file[f"{part['name']}.output"], file["outputs.output"][:, 3:])
+    assert calls["getitem"]["options"]["args"][1] == ["...", {"slice": [None, 2, None]}]
+    assert calls["clamp"]["options"]["args"] == [{"tensor": "clamp.input"}, 0, "inf"]
+    assert [calls["QuantIdentity"][field] for field in ("name", "path")] == ["outputs_2", "outputs"]
 
 
 def test_failures_leave_no_file_and_inexact_sums_are_announced(tmp_path):

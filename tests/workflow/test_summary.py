@@ -3,10 +3,12 @@ import itertools
 import pytest
 import torch
 from models import Lambda, fixed, images, snapshot
+from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import prune
 
 import core
-from core.nn import QuantConv2d, QuantIdentity, QuantLinear, QuantReLU
+from core.nn import QuantConv2d, QuantIdentity, QuantLayer, QuantLinear, QuantReLU
 from core.quant import Binary, Int, IntBias
 
 
@@ -66,6 +68,33 @@ def test_shared_and_loose_parameters_count_once():
     found = core.summary(model, torch.randn(1, 4))
     assert [(x.size_bits, x.products) for x in found.layers] == [(128, 16), (0, 16)]
     assert found.size_bits == 128 + 4 * 32
+
+
+def test_computed_weights_a_finer_bias_and_an_input_without_a_batch():
+    layer = QuantLinear(4, 1, input_quant=fixed(1.0, 2), weight_quant=fixed(1.0, 4), bias_quant=fixed(1 / 16))
+    layer.weight.data, layer.bias.data = torch.tensor([[1.0, 2, 3, 4]]), torch.tensor([0.5])
+    prune.l1_unstructured(layer, "weight", 2)
+    (found,) = core.summary(layer, torch.randn(4)).layers
+    assert (found.size_bits, found.products) == (4 * 4 + 8, 4)
+    assert found.accumulator_bits == 9  # the lowest sum is -2 * (3 + 4) * 16
+
+
+def test_a_layer_of_the_users_own_in_all_three_verbs(tmp_path):
+    class Gain(QuantLayer):
+        def __init__(self):
+            super().__init__(input_quant=fixed(1.0))
+            self.weight = nn.Parameter(torch.tensor([1.25, -1.0]))
+            self.weight_quant = fixed(1.0, 2)
+
+        def compute(self, x):
+            return x.value * self.weight_quant(self.weight).value
+
+    model, x = nn.Sequential(Gain()), torch.tensor([[4.0, 0.0]])
+    assert [(each.weight, each.size_bits) for each in core.summary(model, x).layers] == [("int2", 4)]
+    core.save_integers(model, x, tmp_path / "net")
+    assert load_file(tmp_path / "net")["0.weight"].tolist() == [1, -1]
+    core.write_report(model, x, tmp_path / "page")
+    assert "Error 20.00%" in (tmp_path / "page").read_text()
 
 
 def test_names_stay_text():
