@@ -9,8 +9,9 @@ SOURCES := $(shell find core plugins -name '*.py' -o -name pyproject.toml) pypro
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
 
+# Two at a time, so that one environment installs while another tests.
 test: $(TOX)/installed
-	$(TOX)/bin/tox run $(TOX_ARGS)
+	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX_ARGS)
 
 # These need git, qemu-x86_64 on an x86-64 machine, and several GB of downloads.
 test-extra: dist
