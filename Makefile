@@ -4,7 +4,7 @@ DEMO := .venvs/demo
 TOX := .venvs/tox
 SOURCES := $(shell find core plugins -name '*.py' -o -name pyproject.toml) pyproject.toml constraints.txt
 
-.PHONY: demo test test-extra dist clean
+.PHONY: demo test test-extra docs dist clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
@@ -17,6 +17,10 @@ test: $(TOX)/installed
 test-extra: dist
 	$(TOX)/bin/tox run -e conformance,git-install,dpu-alone,no-vnni,models
 
+# The manual, in site/. The API reference imports the packages, which the lint environment has.
+docs: $(TOX)/installed
+	$(TOX)/bin/tox exec -e lint -- mkdocs build --strict
+
 dist: $(TOX)/installed
 	rm -rf dist
 	for project in . $(dir $(shell find plugins -name pyproject.toml)); do \
@@ -24,7 +28,7 @@ dist: $(TOX)/installed
 	done
 
 clean:
-	rm -rf .venvs .tox dist digits.onnx
+	rm -rf .venvs .tox dist site digits.onnx
 
 $(DEMO)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(DEMO)

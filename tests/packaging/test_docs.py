@@ -1,10 +1,11 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCKS = [
     pytest.param(block, id=page.name)
     for page in PAGES
@@ -28,3 +29,24 @@ def test_links_lead_to_files():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    pages = [page.relative_to(ROOT).as_posix() for page in PAGES[1:] if page.parent.name != "api"]
+    assert [page for page in pages if page not in listed] == []
+
+
+@pytest.mark.parametrize(
+    "project", [ROOT, *sorted(path.parent for path in ROOT.glob("plugins/**/pyproject.toml"))], ids=lambda p: p.name
+)
+def test_each_distribution_has_the_licence(project):
+    """A build cannot reach outside its project's folder, so each plugin has a copy."""
+    metadata = tomllib.loads((project / "pyproject.toml").read_text("utf-8"))["project"]
+    assert (metadata["license"], metadata["license-files"]) == ("Apache-2.0", ["LICENSE"])
+    assert (project / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
+
+
+def test_pre_commit_runs_the_pinned_ruff():
+    pins = set(re.findall(r"ruff==[\d.]+", (ROOT / ".pre-commit-config.yaml").read_text("utf-8")))
+    assert pins == set(re.findall(r"ruff==[\d.]+", (ROOT / "constraints.txt").read_text("utf-8")))
