@@ -80,7 +80,7 @@ plugins:
             filters: public
             heading_level: 2
             line_length: 88
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             preload_modules: [core, core_plugin_pyxir]  # whose names other packages repeat
             separate_signature: true
