@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from core.backend.verification import Verification
     from core.ptq import calibrate
     from core.workflow import (
+        BitWidthLoss,
         check,
         export,
+        load_checkpoint,
         quantize,
         quantize_layers,
         save_integers,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Artifact",
+    "BitWidthLoss",
     "CalibrationError",
     "ConfigError",
     "CoreError",
@@ -55,6 +58,7 @@ __all__ = [
     "export",
     "function",
     "graph",
+    "load_checkpoint",
     "nn",
     "ptq",
     "quant",

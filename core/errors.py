@@ -65,6 +65,10 @@ class PluginError(CoreError):
     """A target is missing, broken or in conflict with another."""
 
 
+class CheckpointError(ConfigError, RuntimeError):
+    """A checkpoint does not fit. Callers catch it as `ConfigError`, or as the `RuntimeError` that torch would raise."""
+
+
 class SaveError(CoreError, OSError):
     """A file cannot be written. Callers catch it as `CoreError` or as `OSError`."""
 

@@ -22,6 +22,7 @@ from core.backend.report import Problem, Report, raise_errors
 from core.backend.samples import LOOPED_SAMPLES, sample_batches
 from core.backend.site import Site
 from core.backend.verification import noise_warnings
+from core.backend.widths import at_extreme_widths
 from core.errors import ConfigError, CoreError, PluginError, warn
 from core.graph.examples import Example
 from core.graph.inputs import unwrap
@@ -189,6 +190,7 @@ class BaseManager(ABC):
                 problems += report.problems
                 if lowered is not None and rehearse:
                     problems += self._build(prepared, lowered, report, verify=True).report.problems
+                    problems += at_extreme_widths(model, lambda twin: self._lower(twin, found, True, False)[2])
             except PluginError:
                 raise
             except CoreError as error:

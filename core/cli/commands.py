@@ -17,7 +17,7 @@ from torch import nn
 
 from core import workflow
 from core.backend.files import require_writable
-from core.cli.loading import built, load_into
+from core.cli.loading import built
 from core.errors import ConfigError, CoreError, TraceError, UnsupportedError, VerificationError
 from core.workflow.catalog import manager_for
 
@@ -104,7 +104,7 @@ def _model(given: argparse.Namespace) -> nn.Module:
     manager_for(given.target)  # a misspelt name should not wait for the model
     model = built(given.factory)
     if given.checkpoint is not None:
-        load_into(model, given.checkpoint)
+        workflow.load_checkpoint(model, given.checkpoint)
     return model
 
 

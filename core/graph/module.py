@@ -12,6 +12,7 @@ from torch import fx, nn
 from core.errors import ConfigError, TraceError
 from core.graph.isolation import bare
 from core.graph.leaves import is_trainable_leaf, weight_hooks
+from core.quant.state import check_checkpoint
 from core.tensor.nesting import map_leaves
 
 GRAPH_VERSION = 1
@@ -64,6 +65,10 @@ class TracedModule(_Indexed, fx.GraphModule):
         for path, module in self.named_modules():
             module.training = self._held_modes.get(path, module.training)  # type: ignore[union-attr, operator]
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        check_checkpoint(self)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         gradients = torch.is_grad_enabled()

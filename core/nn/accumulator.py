@@ -2,7 +2,7 @@
 
 from core._options import is_whole, require, strict_options
 from core.nn.activation import QuantIdentity
-from core.quant import Trunc
+from core.quant import LearnedBits, Trunc
 from core.quant.narrowing import ClampQuantizer
 
 
@@ -10,7 +10,7 @@ from core.quant.narrowing import ClampQuantizer
 class TruncQuantAccumulator(QuantIdentity):
     """Keeps the highest `bits` of its input's format, and drops the others. `bits` may be given as a `Trunc`."""
 
-    def __init__(self, bits: int | Trunc, *, return_quant_tensor: bool = False) -> None:
+    def __init__(self, bits: int | LearnedBits | Trunc, *, return_quant_tensor: bool = False) -> None:
         super().__init__(bits if isinstance(bits, Trunc) else Trunc(bits), return_quant_tensor=return_quant_tensor)
 
 

@@ -1,11 +1,12 @@
 """Makes quantized layers from torch's. Each starts with no quantizer, and holds the float layer's own parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from core.nn.conv import QuantConv1d, QuantConv2d
+from core.nn.conv_transpose import QuantConvTranspose1d, QuantConvTranspose2d
 from core.nn.linear import QuantLinear, QuantTransposedLinear
 from core.nn.weighted import WeightedLayer
 
@@ -17,6 +18,8 @@ _TWINS: dict[type[nn.Module], Callable[..., WeightedLayer]] = {
     nn.Linear: QuantLinear,
     nn.Conv1d: QuantConv1d,
     nn.Conv2d: QuantConv2d,
+    nn.ConvTranspose1d: QuantConvTranspose1d,
+    nn.ConvTranspose2d: QuantConvTranspose2d,
 }
 
 
@@ -59,3 +62,8 @@ def taking_over(new: _Module, old: nn.Module, *dropped: str) -> _Module:
         else:
             vars(new)[name] = value
     return new
+
+
+def tie_of(layer: WeightedLayer) -> Hashable:
+    """Layers with the same one can share a quantizer. A transposed convolution has other outputs in the same weight."""
+    return id(layer.weight), getattr(layer, "transposed", False) and layer._groups

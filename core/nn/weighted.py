@@ -1,4 +1,4 @@
-"""What linear and convolution layers share: quantized weights and biases, and the accumulator's grid."""
+"""What layers with weights share: quantized weights and biases, and the accumulator's grid."""
 
 import contextlib
 from abc import abstractmethod
@@ -21,7 +21,10 @@ INT8 = Int(8)
 
 
 class WeightedLayer(QuantLayer):
-    """A layer that sums products of its input with a weight of shape (outputs, inputs per group, *kernel)."""
+    """A layer that sums products of its input with a weight.
+
+    Its quantizer sees the weight `by_output`, as (outputs, inputs per group, *kernel), whatever its own layout.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -37,9 +40,20 @@ class WeightedLayer(QuantLayer):
 
     @abstractmethod
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The float layer's arithmetic."""
+        """The float layer's arithmetic. `weight` is by output."""
+
+    def _by_output(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def _as_stored(self, by_output: Tensor) -> Tensor:
+        """Undoes `_by_output`."""
+        return by_output
 
     def compute(self, x: Value) -> Value:
+        return self._accumulate(x)
+
+    def _accumulate(self, x: Value, *options: Any) -> Value:
+        """`options` go to `_multiply`."""
         input_grid = grid_of(x)
         if isinstance(self.bias_quant, BiasQuantizer) and input_grid is not None:
             self.__dict__["_input_grid"] = attrs.evolve(input_grid, scale=input_grid.scale.detach())
@@ -47,13 +61,13 @@ class WeightedLayer(QuantLayer):
         needs_grid = self.bias_quant is not None or self.output_quant is not None or self.return_quant_tensor
         products = self._products_grid(input_grid, grid_of(weight)) if needs_grid else None
         bias = self._bias(products)
-        with _without_autocast(x.device.type):
-            y = self._multiply(exact(x), _wide(weight), None if bias is None else _wide(bias))
+        with without_autocast(x.device.type):
+            y = self._multiply(exact(x), _wide(weight), None if bias is None else _wide(bias), *options)
         grid = products
         if products is not None and bias is not None:
             grid = algebra.add(products, bias.grid) if isinstance(bias, QuantTensor) else None
         if grid is not None and not grid.per_tensor:
-            grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * (self.weight.dim() - 2)))
+            grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * (y.dim() - 1 - self._channel_axis % y.dim())))
         return y if grid is None else QuantTensor(y, grid)
 
     def _compute_values(self, x: Tensor) -> Tensor | None:
@@ -64,11 +78,12 @@ class WeightedLayer(QuantLayer):
             return None
         if bias is not None and (self.bias_quant is not None or bias.dtype != torch.float32):
             return None
-        weight = None if torch.is_autocast_enabled("cpu") else quantizer._values(weight)
+        assert weight is not None
+        weight = None if torch.is_autocast_enabled("cpu") else quantizer._values(self._by_output(weight))
         return None if weight is None else self._multiply(x, weight, bias)
 
     def quant_weight(self, input_grid: Grid | None = None) -> QuantTensor:
-        """The quantized weight.
+        """The quantized weight, in the shape of `weight`.
 
         Its scale can depend on the input's, through an `IntBias`. Without `input_grid`, the grid of the layer's
         `input_quant` is taken, or else that of its last input. Before any input, the scale is not widened.
@@ -76,7 +91,12 @@ class WeightedLayer(QuantLayer):
         weight = self._weight(input_grid or self._usual_input_grid())
         if not isinstance(weight, QuantTensor):
             raise ConfigError("its weight is not quantized.", "Set `weight_quant`, or read `.weight`.", self)
-        return weight
+        if type(self)._as_stored is WeightedLayer._as_stored:
+            return weight
+        (grid,) = algebra.rearranged(weight.grid, weight.shape, lambda index: [self._as_stored(index)])
+        return QuantTensor(
+            self._as_stored(exact(weight)), weight.grid if weight.scale.dim() == 0 else grid, weight._dtype
+        )
 
     def quant_bias(self, input_grid: Grid | None = None) -> QuantTensor:
         """The quantized bias. `input_grid` is as for `quant_weight`."""
@@ -90,11 +110,12 @@ class WeightedLayer(QuantLayer):
 
     def _usual_input_grid(self) -> Grid | None:
         if isinstance(self.bias_quant, BiasQuantizer) and self.input_quant is not None and self.input_quant.calibrated:
-            nothing = self.weight.new_empty(0, self._in_channels, *[0] * (self.weight.dim() - 2))
+            nothing = self.weight.new_empty(0, self._in_channels, *[0] * (-1 - self._channel_axis))
             return grid_of(self.input_quant(nothing))  # an empty batch changes no statistics
         return self._input_grid
 
     def _weight(self, input_grid: Grid | None) -> Value:
+        """By output."""
         bias, min_scale = self.bias, None
         if bias is not None and isinstance(self.bias_quant, BiasQuantizer):
             if self.weight_quant is None:
@@ -103,8 +124,8 @@ class WeightedLayer(QuantLayer):
             if input_grid is not None and input_grid.per_tensor:
                 min_scale = self.bias_quant.min_weight_scale(_wide(bias), input_grid.scale)
         if self.weight_quant is None:
-            return self.weight
-        weight: QuantTensor = self.weight_quant(self.weight, input_grid, min_scale=min_scale)
+            return self._by_output(self.weight)
+        weight: QuantTensor = self.weight_quant(self._by_output(self.weight), input_grid, min_scale=min_scale)
         return weight
 
     def _bias(self, products: Grid | None) -> Value | None:
@@ -114,11 +135,11 @@ class WeightedLayer(QuantLayer):
         """The grid of the sums of products, with one scale or a vector of them: one for each output channel."""
         if input_grid is None or weight_grid is None or not input_grid.per_tensor:
             return None
-        scale = weight_grid.scale
-        if not (weight_grid.per_tensor or scale.shape == (len(self.weight), *[1] * (self.weight.dim() - 1))):
+        scale, outputs = weight_grid.scale, self._out_channels
+        if not (weight_grid.per_tensor or scale.shape == (outputs, *[1] * (max(self.weight.dim(), 2) - 1))):
             return None
         low, high = algebra.product_span(input_grid, weight_grid)
-        fan_in = self.weight.shape[1:].numel()
+        fan_in = self.weight.numel() // max(outputs, 1)
         scale = input_grid.scale.reshape(()) * scale.reshape(() if weight_grid.per_tensor else -1)
         return algebra.covering(scale, low * fan_in, high * fan_in, input_grid)
 
@@ -126,13 +147,26 @@ class WeightedLayer(QuantLayer):
     def _in_channels(self) -> int:
         return self.weight.shape[1]
 
+    @property
+    def _out_channels(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def _groups(self) -> int:
+        return getattr(self, "groups", 1)
+
+    @property
+    def _channel_axis(self) -> int:
+        """Of the input and the output."""
+        return 1 - self.weight.dim()
+
     def _result_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
         return torch.promote_types(input_dtype, self.weight.dtype)
 
     def _role(self, slot: str) -> Role:
         role = super()._role(slot)
-        channels = self._in_channels if slot == "input_quant" else len(self.weight)
-        return attrs.evolve(role, channels=channels, axis=1 - self.weight.dim() if role.kind == "activation" else 0)
+        channels = self._in_channels if slot == "input_quant" else self._out_channels
+        return attrs.evolve(role, channels=channels, axis=self._channel_axis if role.kind == "activation" else 0)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
@@ -144,7 +178,7 @@ def _wide(x: Value) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
 
 
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     """A 16-bit product would give the next quantizer other codes than the hardware's."""
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)

@@ -47,7 +47,7 @@ def best_factors(region: Region, survey: Survey) -> Tensor:
 
 def by_input(layer: WeightedLayer) -> Tensor:
     """The weight as (groups, outputs, input channels, kernel)."""
-    weight, groups = layer.weight.detach(), getattr(layer, "groups", 1)
+    weight, groups = layer._by_output(layer.weight.detach()), layer._groups
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 

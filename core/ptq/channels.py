@@ -51,7 +51,7 @@ class Survey:
             if node.op == "call_module":
                 key, layer = _key(node), node.meta["layer"]
                 if key in self._readers and isinstance(layer, WeightedLayer):
-                    self._note((key, "input"), walk.input_at(position), 1 - layer.weight.dim())
+                    self._note((key, "input"), walk.input_at(position), layer._channel_axis)
                 result = dict(walk.steps(position + 1))[node]
                 if key in self._axes:
                     self._note((key, "result"), result, self._axes[key])

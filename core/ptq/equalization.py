@@ -38,7 +38,7 @@ def equalize_regions(model: nn.Module, batches: Sequence[Inputs], progress: bool
         _rescale(region, best_factors(region, survey), survey)
     for quantizer in (each for node in axes for each in node.meta["layer"].children()):
         if isinstance(quantizer, TrackingQuantizer):
-            quantizer.reset()
+            quantizer.forget_scale()
 
 
 def _calls(route: Route) -> list[Any]:

@@ -77,7 +77,7 @@ class GraphFeed(Feed):
                     walks = walks[0].fork(), walks[1].fork()
                 with running(self.model, batch, index):
                     pair, layer = (walks[0].input_at(position), walks[1].input_at(position)), self.layers[path]
-                    if pair[1].shape[1 - layer.weight.dim()] != layer._in_channels:
+                    if pair[1].shape[layer._channel_axis] != layer._in_channels:
                         raise ValueError(f"`{path}` takes {layer._in_channels} channels")
                 if position == positions[0]:
                     sizes[index] = sum(walk.size for walk in walks)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -85,30 +86,41 @@ class Moments:
 
 def by_group(layer: WeightedLayer, like_weight: Tensor) -> Tensor:
     """A tensor that broadcasts against the weight, as (groups, outputs, inputs). The channel is the fastest index."""
-    groups = layer.groups if isinstance(layer, _ConvNd) else 1
-    return like_weight.expand(layer.weight.shape).movedim(1, -1).reshape(groups, len(layer.weight) // groups, -1)
+    by_output = layer._by_output(like_weight.expand(layer.weight.shape))
+    return by_output.movedim(1, -1).reshape(layer._groups, len(by_output) // layer._groups, -1)
 
 
 def as_weight(layer: WeightedLayer, grouped: Tensor) -> Tensor:
     """Undoes `by_group`."""
-    outputs, channels, *kernel = layer.weight.shape
-    return grouped.reshape(outputs, *kernel, channels).movedim(-1, 1)
+    outputs, channels, *kernel = layer._by_output(layer.weight).shape
+    return layer._as_stored(grouped.reshape(outputs, *kernel, channels).movedim(-1, 1))
 
 
 def _table(layer: WeightedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The padded input with a row of channels for each place, the first row of each patch, and its others' offsets."""
     if not isinstance(layer, _ConvNd):
-        table = x.reshape(-1, x.shape[-1])
+        table = x.movedim(layer._channel_axis, -1).reshape(-1, layer._in_channels)
         return table, torch.arange(len(table)), torch.zeros(1, dtype=torch.long)
     x = x if x.dim() == layer.weight.dim() else x[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    x = F.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(1, -1)
+    x = (_spread(layer, x) if layer.transposed else F.pad(x, layer._reversed_padding_repeated_twice, mode)).movedim(
+        1, -1
+    )
     rows, rank = torch.arange(x.shape[:-1].numel()).view(x.shape[:-1]), x.dim() - 2
     for dim, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
-        rows = rows.unfold(1 + dim, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        rows = rows.unfold(1 + dim, dilation * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::dilation]
     corners = rows.flatten(rank + 1)[..., 0].flatten()
-    return (
-        x.reshape(-1, x.shape[-1]).contiguous(),
-        corners,
-        rows[(0,) * (rank + 1)].flatten() if len(corners) else corners,
-    )
+    offsets = rows[(0,) * (rank + 1)].flatten() if len(corners) else corners
+    return x.reshape(-1, x.shape[-1]).contiguous(), corners, offsets.flip(0) if layer.transposed else offsets
+
+
+def _spread(layer: Any, x: Tensor) -> Tensor:
+    """The input on which a convolution with the mirrored kernel computes what the transposed one does."""
+    sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], layer.stride, strict=True)]
+    spread, pads = x.new_zeros(*x.shape[:2], *sizes), list[int]()
+    spread[tuple(slice(None, None, stride) for stride in (1, 1, *layer.stride))] = x
+    for size, gap, cut, extra in zip(
+        layer.kernel_size, layer.dilation, layer.padding, layer.output_padding, strict=True
+    ):
+        pads = [gap * (size - 1) - cut, gap * (size - 1) - cut + extra, *pads]
+    return F.pad(spread, pads)

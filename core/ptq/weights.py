@@ -65,9 +65,8 @@ class _Problem:
         variance = self._matrix.diagonal(dim1=1, dim2=2)[..., None]
         shares = variance * self._target.square()
         importance = variance * (1 + (shares / shares.mean(1, keepdim=True)).nan_to_num(0.0))
-        quantizer.refit(
-            self._restored(self._target), self._restored(importance / importance.mean((1, 2), keepdim=True))
-        )
+        importance = importance / importance.mean((1, 2), keepdim=True)
+        quantizer.refit(*(self._layer._by_output(self._restored(x)) for x in (self._target, importance)))
         if not (self._is_small and self._is_well_sampled):
             return
         start, costs = quantizer.scale.clone(), []
@@ -119,7 +118,8 @@ def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
     quantizer = layer.weight_quant
     if not isinstance(quantizer, FollowingQuantizer) or not isinstance(quantizer.rule, AbsMax | MinMax):
         return torch.full_like(weight, -torch.inf), torch.full_like(weight, torch.inf)
-    rows = quantizer.form.rows(weight)
+    by_output = layer._by_output(weight)
+    rows = quantizer.form.rows(by_output)
     smallest, largest = rows.min(1, keepdim=True), rows.max(1, keepdim=True)
     if quantizer.form.symmetric:
         largest = rows.abs().max(1, keepdim=True)
@@ -127,4 +127,4 @@ def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
     else:
         low, high, extremes = smallest.values, largest.values, torch.cat([smallest.indices, largest.indices], 1)
     low, high = (bound.expand_as(rows).scatter(1, extremes, rows.gather(1, extremes)) for bound in (low, high))
-    return low.reshape(weight.shape), high.reshape(weight.shape)
+    return layer._as_stored(low.reshape(by_output.shape)), layer._as_stored(high.reshape(by_output.shape))

@@ -1,6 +1,7 @@
 """What to quantize to: the specs that layers take, the rules that set their scales, and the Quantizer contract."""
 
 from core.quant.current import current_scales
+from core.quant.learned_bits import LearnedBits
 from core.quant.quantizer import Quantizer
 from core.quant.recipe import Recipe
 from core.quant.scale_rules import MSE, AbsMax, AbsMean, Fixed, Learned, MeanSigma, MinMax, Percentile
@@ -15,6 +16,7 @@ __all__ = [
     "Int",
     "IntBias",
     "Learned",
+    "LearnedBits",
     "MeanSigma",
     "MinMax",
     "Percentile",

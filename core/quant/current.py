@@ -1,6 +1,7 @@
 """Reads many quantizers' scales at once, without running them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,12 @@ from core.quant.quantizers import FixedQuantizer, TrackingQuantizer
 def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
     """The one scale that each quantizer would choose now, before its `constraint`, and whether it saw only zeros.
 
-    A scale is 0 for one that is being calibrated or has seen no data, whose scale follows its tensor, that has
-    several, or that was not built from a spec. The number of torch calls does not grow with the quantizers, and none
-    reads from the device, so a constraint can call this at every step.
+    A scale is 0 for one that is being calibrated or has seen no data, whose scale follows its tensor or a learned
+    width, that has several, or that was not built from a spec. The number of torch calls does not grow with the
+    quantizers, and none reads from the device, so a constraint can call this at every step.
     """
     scales = torch.tensor([_fixed(each) for each in quantizers], dtype=torch.float32, device=device)
-    tracked = {index: each for index, each in enumerate(quantizers) if isinstance(each, TrackingQuantizer)}
+    tracked: dict[int, Any] = {index: each for index, each in enumerate(quantizers) if _is_tracked(each)}
     zero, is_idle = scales.new_zeros(1), torch.zeros_like(scales, dtype=torch.bool)
     for power_of_two in (False, True):
         group = {
@@ -39,6 +40,10 @@ def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str =
             )
             scales[list(group)] = found * (torch.stack([each.steps for each in members]) > 0)
     return scales, is_idle
+
+
+def _is_tracked(quantizer: Quantizer) -> bool:
+    return isinstance(quantizer, TrackingQuantizer) and quantizer.learned_bits is None
 
 
 def _fixed(quantizer: Quantizer) -> float:

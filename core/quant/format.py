@@ -69,6 +69,13 @@ class Format:
             scale = torch.maximum(scale, low / float(self.min_code))
         return scale, torch.zeros_like(scale)
 
+    def same_range(self, scale: Tensor, zero_point: Tensor, other: "Format") -> tuple[Tensor, Tensor]:
+        """A fit to `other`, which differs in its width alone, as a fit to this format. Each bit halves the step."""
+        if other.bits == self.bits:
+            return scale, zero_point
+        factor = 2.0 ** (self.bits - other.bits)
+        return scale / factor, zero_point * factor
+
     def whole_zero_point(self, zero_point: Tensor) -> Tensor | None:
         return None if self.symmetric else zero_point.round().clamp(float(self.min_code), float(self.max_code))
 

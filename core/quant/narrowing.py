@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from core.errors import ConfigError
-from core.quant.state import SavedQuantizer
+from core.quant.sized import SizedQuantizer
 from core.tensor import Grid, algebra
 
 
-class _NarrowingQuantizer(SavedQuantizer):
+class _NarrowingQuantizer(SizedQuantizer):
     def __init__(self, bits: int) -> None:
         super().__init__()
         self.bits = bits
@@ -36,11 +36,11 @@ class TruncQuantizer(_NarrowingQuantizer):
     """Keeps the highest bits: an arithmetic shift to the right."""
 
     def description(self) -> dict[str, Any]:
-        return {"kind": "trunc", "bits": self.bits}
+        return {"kind": "trunc", "bits": self._describe_bits(self.bits)}
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         wide = self._integers(input_grid)
-        shift = max(wide.bits - self.bits, 0)
+        shift = max(wide.bits - (self.bits if self.learned_bits is None else self._bits_now()), 0)
         scale = wide.scale * 2.0**shift
         return Grid(scale=scale, bits=wide.bits - shift, signed=wide.signed, rounding="floor", shift=shift)
 

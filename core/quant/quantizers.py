@@ -13,10 +13,12 @@ from core.errors import CalibrationError, ConfigError
 from core.kernels import extremes, final_scale, native_for
 from core.quant import ranks, warmup
 from core.quant.format import Format, Role
+from core.quant.learned_bits import LearnedBits
 from core.quant.quantizer import not_calibrated
 from core.quant.recomputation import RecentFits, is_recomputing
 from core.quant.reservoir import Reservoir
 from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, ScaleRule
+from core.quant.sized import SizedQuantizer
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
 
@@ -28,8 +30,11 @@ _PASSING_SAMPLE = 1 << 18
 _TRACKING_SAMPLE = 1 << 16
 
 
-class RuleQuantizer(SavedQuantizer):
-    """Puts a scale rule's results on a format."""
+class RuleQuantizer(SizedQuantizer):
+    """Puts a scale rule's results on a format.
+
+    Under a learned width, `form` and all fits stay those of the initial one. So the range survives a change of width.
+    """
 
     _fuses = True
 
@@ -44,7 +49,20 @@ class RuleQuantizer(SavedQuantizer):
 
     def description(self) -> dict[str, Any]:
         options = ("kind", "bits", "signed", "narrow", "symmetric", "power_of_two", "rounding", "channels")
-        return {option: getattr(self.form, option) for option in options} | {"scale": self._describe_scale()}
+        described = {"bits": self._describe_bits(self.form.bits), "scale": self._describe_scale()}
+        return {option: getattr(self.form, option) for option in options} | described
+
+    def learn_bits(self, bits: LearnedBits) -> None:
+        super().learn_bits(bits)
+        self._forms = {each: attrs.evolve(self.form, bits=each) for each in range(bits.min_bits, bits.max_bits + 1)}
+
+    @property
+    def current_form(self) -> Format:
+        return self.form if self.learned_bits is None else self._forms[self._bits_now()]
+
+    def _fitted(self, rule: ScaleRule, rows: Tensor, counts: Tensor | None = None) -> Fit:
+        form = self.current_form
+        return self.form.same_range(*rule.fit(rows, form, counts), form)
 
     def _describe_scale(self) -> str:
         values = [repr(value) for value in attrs.asdict(self.rule).values() if value is not None]  # type: ignore[arg-type]
@@ -54,7 +72,7 @@ class RuleQuantizer(SavedQuantizer):
         if not x.numel():
             return (x.new_zeros(self.form.channels or 1),) * 2
         rule = self._data_rule
-        return rule.fit(self.form.rows(x, any_order=rule.takes_any_order), self.form)
+        return self._fitted(rule, self.form.rows(x, any_order=rule.takes_any_order))
 
     @property
     def _data_rule(self) -> ScaleRule:
@@ -68,7 +86,8 @@ class RuleQuantizer(SavedQuantizer):
 
     def _grid(self, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, growth: Tensor | None = None) -> Grid:
         """The grid of an unrounded fit."""
-        form = self.form
+        form = self.current_form
+        scale, zero_point = form.same_range(scale, zero_point, self.form)
         scale = final_scale(scale, self.scale_of_zeros, form.power_of_two, growth)
         whole = form.whole_zero_point(zero_point)
         return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape))
@@ -82,6 +101,8 @@ class RuleQuantizer(SavedQuantizer):
         form = self.form
         native = native_for(x, *state)
         if native is None or not form.symmetric or form.kind != "int" or self.constraint is not None:
+            return None
+        if self.learned_bits is not None:
             return None
         if form.channels is not None:
             form.scale_shape(x, self)  # raises for another number of channels
@@ -98,7 +119,7 @@ class FixedQuantizer(RuleQuantizer):
         values = self.rule.values
         scale = x.new_full(shape, values[0]) if len(values) == 1 else x.new_tensor(values).reshape(shape)
         zero_point = None if self.form.symmetric else torch.full_like(scale, float(self.rule.zero_point or 0))
-        return self.form.grid(scale, zero_point)
+        return self.current_form.grid(scale, zero_point)
 
     @property
     def _is_steady(self) -> bool:
@@ -232,14 +253,14 @@ class TrackingQuantizer(RuleQuantizer):
             summary = ranks.pooled(summary, groups, self.scale.device)
         if summary is not None:
             rows, counts = summary
-            self._start_from(*(rule or self._data_rule).fit(rows, self.form, counts))
+            self._start_from(*self._fitted(rule or self._data_rule, rows, counts))
         elif last is not None:
             self._start_from(*last[1])
 
     def refit(self, weight: Tensor, importance: Tensor) -> None:
         """Starts again from this weight. The search for the least error counts each element by its `importance`."""
         counts = self.form.rows(importance.expand_as(weight)) if self.seeks_least_error else None
-        self._start_from(*self._data_rule.fit(self.form.rows(weight), self.form, counts))
+        self._start_from(*self._fitted(self._data_rule, self.form.rows(weight), counts))
 
     @property
     def seeks_least_error(self) -> bool:
@@ -249,9 +270,14 @@ class TrackingQuantizer(RuleQuantizer):
         """Lets the model run when its values do not matter."""
         self._start_from(torch.ones_like(self.scale), torch.zeros_like(self.scale))
 
-    @torch.no_grad()
     def reset(self) -> None:
-        for tensor in (*self.buffers(), *self.parameters()):
+        super().reset()
+        self.forget_scale()
+
+    @torch.no_grad()
+    def forget_scale(self) -> None:
+        """A learned width stays."""
+        for tensor in (*self.buffers(), *([] if self.growth is None else [self.growth])):
             tensor.zero_()
         self._has_scale = self._is_warm = False
         if start := self._given_start:
@@ -301,19 +327,19 @@ class TrackingQuantizer(RuleQuantizer):
             observed.add(rows)
         if self.is_activation:  # this fit serves only the layers after it
             return self._sampled_fit(rows, _PASSING_SAMPLE)
-        fit = self._data_rule.fit(rows, self.form)
+        fit = self._fitted(self._data_rule, rows)
         vars(self)["_last_weight"] = x.detach(), fit
         return fit
 
     def _sampled_fit(self, rows: Tensor, limit: int) -> Fit:
         """Of a row that is longer than `limit`, it takes the extremes and evenly spaced values."""
         if rows.shape[1] <= limit:
-            return self._data_rule.fit(rows, self.form)
+            return self._fitted(self._data_rule, rows)
         stride = rows.shape[1] // limit * 2 + 1
         sample = torch.cat([torch.stack(extremes(rows), 1), rows[:, ::stride]], 1)
         counts = torch.full_like(sample, stride)
         counts[:, :2] = 1
-        return self._data_rule.fit(sample, self.form, counts)
+        return self._fitted(self._data_rule, sample, counts)
 
     def _describe_scale(self) -> str:
         return "running" if self.growth is None else "learned"

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from core._options import require, strict_options
+from core.quant.learned_bits import LearnedBits
 from core.quant.scale_rules import Learned
 from core.quant.specs import Binary, Int, IntBias, Spec
 
@@ -73,15 +74,15 @@ class Recipe:
             else:
                 require(isinstance(value, bool), self, option, value, "True or False")
 
-    def weight_spec(self, bits: int) -> Spec:
+    def weight_spec(self, bits: int | LearnedBits) -> Spec:
         """The spec for weights of this width. One bit is `Binary`."""
-        is_low = bits < _WIDE_WEIGHT_BITS
+        is_low = isinstance(bits, int) and bits < _WIDE_WEIGHT_BITS
         like = (self.low_bit_weight if is_low else None) or self.weight
         if bits == 1:
             return Binary(per_channel=like.per_channel, power_of_two=like.power_of_two)
         return attrs.evolve(like, bits=bits, scale=like.scale or (Learned() if is_low else None))
 
-    def activation_spec(self, bits: int, signed: bool) -> Spec:
+    def activation_spec(self, bits: int | LearnedBits, signed: bool) -> Spec:
         """The spec for an activation of this width. `signed` says whether it can be negative."""
         like = self.activation
         if not signed and like.signed is None:

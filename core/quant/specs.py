@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import attrs
 
@@ -9,10 +10,12 @@ from core._options import is_whole, require, strict_options
 from core.errors import ConfigError
 from core.kernels import ROUNDING
 from core.quant.format import Format, Role
+from core.quant.learned_bits import LearnedBits
 from core.quant.narrowing import TruncQuantizer
 from core.quant.quantizer import Quantizer
-from core.quant.quantizers import BiasQuantizer, FixedQuantizer, FollowingQuantizer, TrackingQuantizer
+from core.quant.quantizers import BiasQuantizer, FixedQuantizer, FollowingQuantizer, RuleQuantizer, TrackingQuantizer
 from core.quant.scale_rules import AbsMax, AbsMean, Fixed, Learned, MinMax, ScaleRule, as_rule
+from core.quant.sized import SizedQuantizer
 
 _ONE_BIT_REMEDY = "Use `Binary()` for -1 and +1, or `Int(1, signed=False)` for 0 and 1."
 
@@ -29,18 +32,18 @@ class Int(Spec):
     """Integers: `code = clamp(round(x / scale) + zero_point)`.
 
     Attributes:
-        bits: From 1 (unsigned only) to 32.
+        bits: From 1 (unsigned only) to 32, or `LearnedBits`.
         signed: None is unsigned for an asymmetric grid or after a function that is never negative, else signed.
         narrow: Leaves out the lowest signed or the highest unsigned code. None is narrow for symmetric, signed weights.
         symmetric: False adds a zero point.
         per_channel: One scale for each output channel of a weight, or each channel of an activation.
         power_of_two: Scales are powers of two.
         rounding: `half_even`, `half_up`, `half_away`, `floor`, `ceil` or `to_zero`.
-        scale: A scale rule. None is `Learned()` for an activation; for a weight it is `AbsMax()`, or `MinMax()` if
-            asymmetric.
+        scale: A scale rule. None is `Learned()` for an activation, and under `LearnedBits`. For another weight it is
+            `AbsMax()`, or `MinMax()` if asymmetric.
     """
 
-    bits: int = attrs.field(kw_only=False)
+    bits: int | LearnedBits = attrs.field(kw_only=False)
     signed: bool | None = None
     narrow: bool | None = None
     symmetric: bool = True
@@ -50,7 +53,7 @@ class Int(Spec):
     scale: ScaleRule | None = attrs.field(default=None, converter=as_rule)
 
     def __attrs_post_init__(self) -> None:
-        require(is_whole(self.bits) and 1 <= self.bits <= 32, self, "bits", self.bits, "a whole number from 1 to 32")
+        require_bits(self, "bits", self.bits)
         for option in ("signed", "narrow"):
             value = getattr(self, option)
             require(value is None or isinstance(value, bool), self, option, value, "True, False or None")
@@ -60,20 +63,24 @@ class Int(Spec):
         if self.bits == 1 and (self.signed or self.narrow):
             raise ConfigError("one bit can be neither signed nor narrow.", _ONE_BIT_REMEDY, "Int")
         _check_scale(self, self.symmetric)
+        if isinstance(self.bits, LearnedBits) and isinstance(self.scale, Fixed) and not self.symmetric:
+            cause = "a zero point on a fixed scale cannot follow a learned width."
+            raise ConfigError(cause, "Use `symmetric=True`, or another scale rule.", "Int")
 
     def build(self, role: Role) -> Quantizer:
         signed = (role.signed and self.symmetric) if self.signed is None else self.signed
         if self.bits == 1 and signed:
             raise ConfigError("this tensor is signed, and one bit holds no signed integer.", _ONE_BIT_REMEDY, role.name)
         form = Format(
-            bits=int(self.bits),
+            bits=_initial(self.bits),
             signed=signed,
             narrow=(role.kind == "weight" and signed and self.symmetric) if self.narrow is None else self.narrow,
             symmetric=self.symmetric,
             rounding=self.rounding,
         )
-        default = Learned() if role.kind == "activation" else AbsMax() if self.symmetric else MinMax()
-        return _build(self, form, default, role)
+        learns = role.kind == "activation" or isinstance(self.bits, LearnedBits)
+        default = Learned() if learns else AbsMax() if self.symmetric else MinMax()
+        return _with_bits(_build(self, form, default, role), self.bits)
 
 
 @attrs.frozen(kw_only=True)
@@ -119,6 +126,9 @@ class IntBias(Spec):
     bits: int = 32
 
     def __attrs_post_init__(self) -> None:
+        if isinstance(self.bits, LearnedBits):
+            cause = "its width cannot be learned, since the weight's scale widens until the bias fits."
+            raise ConfigError(cause, "Pass a number, or use `Int(LearnedBits(8))` for the bias.", "IntBias")
         require(is_whole(self.bits) and 2 <= self.bits <= 32, self, "bits", self.bits, "a whole number from 2 to 32")
 
     def build(self, role: Role) -> Quantizer:
@@ -136,15 +146,30 @@ class Trunc(Spec):
     average pool, it makes the pool that hardware builds: a sum and a shift.
     """
 
-    bits: int
+    bits: int | LearnedBits
 
     def __attrs_post_init__(self) -> None:
-        require(is_whole(self.bits) and 1 <= self.bits <= 32, self, "bits", self.bits, "a whole number from 1 to 32")
+        require_bits(self, "bits", self.bits)
 
     def build(self, role: Role) -> Quantizer:
         if role.kind != "activation":
             raise ConfigError(f"a {role.kind} has no bits to drop yet.", f"Use `Int({self.bits})` here.", role.name)
-        return TruncQuantizer(int(self.bits))
+        return _with_bits(TruncQuantizer(_initial(self.bits)), self.bits)
+
+
+def require_bits(owner: object, option: str, bits: Any) -> None:
+    holds = isinstance(bits, LearnedBits) or (is_whole(bits) and 1 <= bits <= 32)
+    require(holds, owner, option, bits, "a whole number from 1 to 32, or `LearnedBits(initial)`")
+
+
+def _initial(bits: int | LearnedBits) -> int:
+    return int(bits.initial if isinstance(bits, LearnedBits) else bits)
+
+
+def _with_bits(quantizer: SizedQuantizer, bits: int | LearnedBits) -> Quantizer:
+    if isinstance(bits, LearnedBits):
+        quantizer.learn_bits(bits)
+    return quantizer
 
 
 def _fixed_part(rule: ScaleRule | None) -> Fixed | None:
@@ -165,7 +190,7 @@ def _check_scale(spec: Int | _SignSpec, symmetric: bool) -> None:
         require(not (symmetric and fixed.zero_point), spec, "scale", rule, "`symmetric=False` with a zero point")
 
 
-def _build(spec: Int | _SignSpec, form: Format, default: ScaleRule, role: Role) -> Quantizer:
+def _build(spec: Int | _SignSpec, form: Format, default: ScaleRule, role: Role) -> RuleQuantizer:
     if spec.per_channel and role.channels is None:
         cause = "`per_channel=True` needs the number of channels when the layer is built."
         raise ConfigError(cause, role.per_channel_remedy, role.name)

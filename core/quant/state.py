@@ -1,5 +1,6 @@
 """How the built-in quantizers are saved and loaded."""
 
+import itertools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -8,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from core.errors import ConfigError
-from core.quant.loading import running_load
+from core.errors import CheckpointError
+from core.quant.loading import Load, is_guarded, looks_unfit, running_load, undone_on_failure
 from core.quant.quantizer import Quantizer
 
 STATE_VERSION = 1
@@ -52,15 +53,17 @@ class SavedQuantizer(Quantizer):
             version = int(saved.pop("version"))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = "the checkpoint's `format` entry cannot be read."
-            raise ConfigError(cause, "Save the state_dict again, leaving its uint8 entries unchanged.", name) from error
+            raise CheckpointError(
+                cause, "Save the state_dict again, leaving its uint8 entries unchanged.", name
+            ) from error
         if version > STATE_VERSION:
             cause = f"the checkpoint has format version {version}, and this release reads up to {STATE_VERSION}."
-            raise ConfigError(cause, "Upgrade core-quant.", name)
+            raise CheckpointError(cause, "Upgrade core-quant.", name)
         own = self.description()
         differing = [key for key in {**own, **saved} if saved.get(key) != own.get(key)]
         if differing:
             theirs, ours = (", ".join(f"{key}={side.get(key)}" for key in differing) for side in (saved, own))
-            raise ConfigError(
+            raise CheckpointError(
                 f"the checkpoint was saved with {theirs}, but the model has {ours}.",
                 "Build the model with the checkpoint's options. To take the weights alone and find new scales, load "
                 "`{k: v for k, v in state.items() if '_quant.' not in k}`.",
@@ -82,10 +85,11 @@ class SavedQuantizer(Quantizer):
         *others: Any,
     ) -> None:
         if not any(key.startswith(prefix) for key in state_dict):
-            if _is_loading_float_twin():
+            load = running_load()
+            if load is None or _is_of_float_twin(load):
                 self.reset()  # scales found for other weights do not suit these
                 return
-            if not self.calibrated:  # it has nothing to lose, and nothing to miss
+            if not load.strict and not self.calibrated:  # it has nothing to lose, and nothing to miss
                 return
         self.check_state(state_dict, prefix)
         own = {**state_dict, prefix + "format": self._buffers.get("format")}
@@ -103,24 +107,49 @@ class SavedQuantizer(Quantizer):
         return self
 
 
-def check_checkpoint(layer: nn.Module) -> None:
-    """Called by each quantized layer before it loads. The first checks every quantizer, so that nothing is lost."""
-    if load := running_load():
-        model, state = load
-        modules = model.named_modules(remove_duplicate=False)
-        quantizers = ((name, module) for name, module in modules if isinstance(module, SavedQuantizer))
-        first = next(quantizers, None)
-        if first is not None and first[1] in layer.children():
-            for name, quantizer in (first, *quantizers):
-                quantizer.check_state(state, f"{name}.")
+def check_checkpoint(caller: nn.Module, *hook_arguments: Any) -> None:
+    """Raises, before anything more is overwritten, if the running load would fail.
 
-
-def _is_loading_float_twin() -> bool:
-    """Whether the checkpoint has all the model's weights, and nothing of any quantizer."""
+    Each quantized layer calls it before it loads, and the first one checks for the whole model. A model that the core
+    has made calls it too, ahead of its float layers. Pickled models name this function.
+    """
     load = running_load()
     if load is None:
-        return True
-    model, state = load
-    own = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Quantizer))
-    weights = (name for name, _ in model.named_parameters() if not name.startswith(own))
-    return not any(key.startswith(own) for key in state) and all(name in state for name in weights)
+        return
+    paths = load.model.named_modules(remove_duplicate=False)
+    quantizers = ((path, module) for path, module in paths if isinstance(module, SavedQuantizer))
+    first = next(quantizers, None)
+    if first is None or not (caller is load.model or first[1] in caller.children()):
+        return
+    try:
+        _check(load, dict((first, *quantizers)))
+    except CheckpointError as error:
+        if lost := [] if is_guarded() else _loaded_before(caller, load):
+            cause = f"{error.cause} torch has already loaded what fits of {', '.join(lost)}."
+            remedy = (
+                f"{error.remedy} `core.load_checkpoint` also protects such layers ahead of the first quantized one."
+            )
+            raise CheckpointError(cause, remedy, error.layer) from None
+        raise
+
+
+def _check(load: Load, quantizers: Mapping[str, SavedQuantizer]) -> None:
+    for path, quantizer in quantizers.items():
+        quantizer.check_state(load.state, f"{path}.".lstrip("."))
+    own = tuple(f"{path}." for path in quantizers)
+    if not is_guarded() and looks_unfit(load, () if any(key.startswith(own) for key in load.state) else own):
+        with undone_on_failure(load.model, type(load.model).__name__):
+            nn.Module.load_state_dict(*load)
+
+
+def _loaded_before(caller: nn.Module, load: Load) -> list[str]:
+    earlier = itertools.takewhile(lambda pair: pair[1] is not caller, load.model.named_modules())
+    owners = {key.rpartition(".")[0] for key in load.state}
+    return [f"`{path or type(module).__name__}`" for path, module in earlier if path in owners]
+
+
+def _is_of_float_twin(load: Load) -> bool:
+    """Whether the checkpoint has all the model's weights, and nothing of any quantizer."""
+    own = tuple(f"{name}." for name, module in load.model.named_modules() if isinstance(module, Quantizer))
+    weights = (name for name, _ in load.model.named_parameters() if not name.startswith(own))
+    return not any(key.startswith(own) for key in load.state) and all(name in load.state for name in weights)

@@ -1,5 +1,6 @@
 """The small networks that a target is tried on. No target need take them all."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import nn as qnn
-from core.quant import Binary, Int, IntBias, Ternary
+from core.quant import Binary, Int, IntBias, LearnedBits, Ternary
 
 _IMAGE, _VECTOR = (2, 6, 6), (6,)
 
@@ -22,7 +23,7 @@ class Case(NamedTuple):
     is_float: bool = False
 
 
-def _exact(bits: int, **options: Any) -> Int:
+def _exact(bits: int | LearnedBits, **options: Any) -> Int:
     return Int(bits, power_of_two=True, **options)
 
 
@@ -93,6 +94,22 @@ def _pooled() -> nn.Module:
     return nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(16, 3), nn.ReLU6())
 
 
+def _decoder(enlarging: nn.Module) -> nn.Module:
+    return nn.Sequential(
+        qnn.QuantIdentity(_exact(8), return_quant_tensor=True),
+        enlarging,
+        qnn.QuantReLU(_exact(4), return_quant_tensor=True),
+        qnn.QuantConv2d(2, 2, 3, **_weights()),
+    )
+
+
+def _rescaled() -> nn.Module:
+    model = _mlp(_exact(8), _exact(LearnedBits(4)), **_weights())
+    by_channel = qnn.QuantScaleBias(3, input_quant=_exact(6), **_weights())
+    by_channel.weight.data = torch.tensor([1.5, -0.7, 0.4])
+    return nn.Sequential(model, qnn.QuantDropout(), by_channel)
+
+
 def cases() -> Iterator[Case]:
     vector, image = (_VECTOR,), (_IMAGE,)
     yield Case("MLP", lambda: _mlp(_exact(8), _exact(4), **_weights()), vector)
@@ -103,6 +120,10 @@ def cases() -> Iterator[Case]:
     yield Case("CNN", lambda: _cnn(padding=1), image)
     odd = {"padding": 2, "dilation": 2, "groups": 2, "padding_mode": "reflect"}
     yield Case("CNN with groups, dilation and reflection", lambda: _cnn(**odd), image)
+    transposed = functools.partial(qnn.QuantConvTranspose2d, 2, 2, 3, 2, 1, 1, **_weights(per_channel=True))
+    yield Case("CNN with a transposed convolution", lambda: _decoder(transposed()), image)
+    yield Case("CNN with upsampling", lambda: _decoder(qnn.QuantUpsample(scale_factor=2)), image)
+    yield Case("MLP with a learned width, dropout and QuantScaleBias", _rescaled, vector)
     yield Case("layer called twice", _Shared, vector * 2)
     yield Case("float MLP", lambda: nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3)), vector, True)
     yield Case("float residual network", _Residual, image, True)

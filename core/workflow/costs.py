@@ -13,14 +13,15 @@ from core._tables import as_html, as_text
 from core.backend.preparation import copy_with_example, prepare
 from core.backend.site import Site
 from core.graph.isolation import isolated
-from core.nn import QuantLayer
+from core.nn import HadamardClassifier, QuantLayer
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
 from core.tensor import Grid, QuantTensor
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import grid_of
 
-_FLOAT_BITS = 32
+FLOAT_BITS = 32
+_MULTIPLYING = (nn.Linear, nn.modules.conv._ConvNd, WeightedLayer, HadamardClassifier)
 _HEADER = ("Layer", "Type", "Input", "Weight", "Output", "Size (bits)", "Bit operations", "Accumulator (bits)")
 _NUMERIC = (5, 6, 7)
 
@@ -36,7 +37,7 @@ class LayerSummary:
         weight: That of its weight, or an empty string.
         output: That of what it hands on.
         size_bits: Its parameters, each at its own width. A tensor counts only where it is first used.
-        products: The multiplications of a convolution or a linear layer, for one sample.
+        products: Its multiplications by weights, for one sample.
         bit_operations: `products` x the input's width x the weight's.
         accumulator_bits: The signed width that holds its sums, with these weights on the worst input, and with a bias
             that shares a grid with them. None unless both factors are integers.
@@ -106,9 +107,9 @@ def summary(model: nn.Module, example: Any = None) -> Summary:
         sites = prepare(copy, found, (), single_sample=False, provisional=True, replayed=False).sites.values()
         scales = {id(x) for each in copy.modules() if isinstance(each, Quantizer) for x in each.parameters()}
         uncounted = {id(x): x.numel() for x in copy.parameters() if id(x) not in scales}
-        float_size = _FLOAT_BITS * sum(uncounted.values())
+        float_size = FLOAT_BITS * sum(uncounted.values())
         layers = tuple(_row(site, found.inputs.batch_size, uncounted) for site in sites if _is_shown(site))
-    return Summary(layers, sum(each.size_bits for each in layers) + _FLOAT_BITS * sum(uncounted.values()), float_size)
+    return Summary(layers, sum(each.size_bits for each in layers) + FLOAT_BITS * sum(uncounted.values()), float_size)
 
 
 def _is_shown(site: Site) -> bool:
@@ -123,10 +124,7 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
     source = site.input_grids[0] if site.input_grids else None
     result = next((user for user in site.users if user.part == "output_quant" and user.name == site.name), site)
     weight, bias = constants_of(site)
-    products = 0
-    if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) and site.output_shape is not None:
-        each = site.input_shapes[0] if getattr(layer, "transposed", False) else site.output_shape
-        products = each.numel() * layer.weight.shape[1:].numel() // (samples if len(each) >= layer.weight.dim() else 1)
+    products = products_of(site, samples)
     return LayerSummary(
         name=site.name,
         type=type(layer).__name__,
@@ -136,8 +134,23 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
         size_bits=_size(layer, {"weight": weight, "bias": bias}, uncounted),
         products=products,
         bit_operations=products * _bits(source) * _bits(grid_of(weight)),
-        accumulator_bits=_accumulator_bits(source, weight, bias, site.output_grid) if products else None,
+        accumulator_bits=_accumulator_bits(source, _by_output(site, weight), bias, site.output_grid)
+        if products
+        else None,
     )
+
+
+def products_of(site: Site, samples: int) -> int:
+    """The multiplications by weights, for one sample."""
+    layer: Any = site.layer
+    if not isinstance(layer, _MULTIPLYING) or site.output_shape is None:
+        return 0
+    each = site.input_shapes[0] if getattr(layer, "transposed", False) else site.output_shape
+    return int(each.numel() * layer.weight.shape[1:].numel() // (samples if len(each) >= layer.weight.dim() else 1))
+
+
+def _by_output(site: Site, weight: Any) -> Any:
+    return site.layer._weight(site.input_grids[0]) if isinstance(site.layer, WeightedLayer) else weight
 
 
 def _size(layer: nn.Module, constants: dict[str, Any], uncounted: dict[int, int]) -> int:
@@ -148,7 +161,7 @@ def _size(layer: nn.Module, constants: dict[str, Any], uncounted: dict[int, int]
             prefixes = (f"{kind}_", f"parametrizations.{kind}.")
             sources = [x for name, x in layer.named_parameters() if name == kind or name.startswith(prefixes)]
             size += constant.numel() * constant.bit_width * bool(sum(uncounted.pop(id(x), 0) for x in sources))
-    return size + _FLOAT_BITS * sum(uncounted.pop(id(x), 0) for x in layer.parameters())
+    return size + FLOAT_BITS * sum(uncounted.pop(id(x), 0) for x in layer.parameters())
 
 
 def _input_format(site: Site) -> str:
@@ -177,6 +190,8 @@ def _quantized_in_a_call(site: Site) -> dict[str, QuantTensor]:
 def constants_of(site: Site) -> tuple[Any, Any]:
     """The weight and the bias that a layer computes with at this call. Each is None if it has none."""
     layer = site.layer
+    if isinstance(layer, HadamardClassifier):
+        return QuantTensor(layer.weight, Grid(scale=torch.ones(()), bits=1, kind="binary")), None
     if not isinstance(layer, WeightedLayer):
         plain = {kind: x for kind in ("weight", "bias") if isinstance(x := getattr(layer, kind, None), Tensor)}
         found: dict[str, Any] = plain | _quantized_in_a_call(site)
@@ -201,7 +216,7 @@ def describe(grid: Grid | None) -> str:
 
 
 def _bits(grid: Grid | None) -> int:
-    return _FLOAT_BITS if grid is None else grid.bits
+    return FLOAT_BITS if grid is None else grid.bits
 
 
 def _accumulator_bits(source: Grid | None, weight: Any, bias: Any, result: Grid | None) -> int | None:

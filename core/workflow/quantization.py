@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from torch import fx, nn
 
-from core._options import is_whole, require
+from core._options import require
 from core.backend import BaseManager
 from core.backend.report import raise_errors
 from core.errors import ConfigError, TraceError, UnsupportedError, warn
@@ -18,18 +18,20 @@ from core.graph.isolation import eval_copy, isolated
 from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
-from core.graph.rewrites.folding import fold_batch_norms
+from core.graph.rewrites.folding import convert_batch_norms, fold_batch_norms
 from core.graph.rewrites.functional import convert_functions
 from core.graph.rewrites.placement import Placement
 from core.graph.rewrites.weights import convert_weighted
 from core.graph.tracing import checked_program, skeleton_copy
 from core.nn import QuantLayer
+from core.nn.conversion import tie_of
 from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
 from core.ptq.calibration import calibrating
 from core.ptq.transaction import quantizers_of
-from core.quant import Quantizer, Recipe
+from core.quant import LearnedBits, Quantizer, Recipe
 from core.quant.quantizers import BiasQuantizer, RuleQuantizer
+from core.quant.specs import require_bits
 from core.tensor.quant_tensor import grid_of
 from core.workflow.catalog import manager_for
 from core.workflow.overrides import assign, chosen_slots
@@ -47,10 +49,11 @@ def quantize(
     target: str | type[BaseManager],
     example: Any,
     *,
-    weight_bits: int = 8,
-    act_bits: int = 8,
+    weight_bits: int | LearnedBits = 8,
+    act_bits: int | LearnedBits = 8,
     overrides: Mapping[str, Quant] | None = None,
     fold_batch_norm: bool | None = None,
+    quantize_batch_norm: bool = False,
     check: bool = True,
 ) -> fx.GraphModule:
     """A new, trainable model that `target` can run. Give it scales with `ptq.optimize`, `calibrate` or training.
@@ -59,10 +62,11 @@ def quantize(
         model: A float model. It is left as it was.
         target: A name from `core.targets()`, or a manager class.
         example: A tensor, a tuple of arguments or a dict of keywords. The result takes these arguments.
-        weight_bits: The width of all weights.
+        weight_bits: The width of all weights. With `LearnedBits`, each layer learns its own.
         act_bits: That of all activations, the input included.
         overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
         fold_batch_norm: Whether to fold. None leaves it to the target.
+        quantize_batch_norm: Whether each batch norm that is not folded becomes a `QuantScaleBias`.
         check: Whether to ask the target about each layer, and raise its errors. `core.check` also rehearses the export.
 
     Raises:
@@ -71,7 +75,8 @@ def quantize(
     """
     manager, name = manager_for(target), type(unwrap(model)).__name__
     for option, bits in (("weight_bits", weight_bits), ("act_bits", act_bits)):
-        require(is_whole(bits) and 1 <= bits <= 32, "quantize", option, bits, "a whole number from 1 to 32")
+        require_bits("quantize", option, bits)
+    require(isinstance(quantize_batch_norm, bool), "quantize", "quantize_batch_norm", quantize_batch_norm, "a bool")
     if manager.recipe is None:
         remedy = "Build the model from the layers of `core.nn`, or give the target's manager a `recipe`."
         raise UnsupportedError(f"target '{manager.name}' does not say how to quantize a float model.", remedy, name)
@@ -84,7 +89,9 @@ def quantize(
     with isolated():
         model = with_open_attention(model)
         editor = Editor(_program(model, example), skeleton_copy(model))
-        result = _rewritten(editor, recipe, int(weight_bits), int(act_bits), {} if overrides is None else overrides)
+        _convert(editor, recipe, quantize_batch_norm)
+        widths = [bits if isinstance(bits, LearnedBits) else int(bits) for bits in (weight_bits, act_bits)]
+        result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides)
         remember_inputs(result, Inputs.bind(result, *example_call(example)))
     if editor.program.eval_only:
         result.eval()
@@ -108,25 +115,32 @@ def _program(model: nn.Module, example: Any) -> Program:
         return program
 
 
-def _rewritten(editor: Editor, recipe: Recipe, weight_bits: int, act_bits: int, overrides: Any) -> fx.GraphModule:
+def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> None:
     convert_weighted(editor)
     convert_functions(editor, fixes_windows=recipe.replace is not None)
     if recipe.fold_batch_norm:
         fold_batch_norms(editor)
+    if quantize_batch_norm:
+        convert_batch_norms(editor)
     if recipe.activate_early:
         activate_early(editor)
     if recipe.replace is not None:
         replace_layers(editor, recipe.replace)
+
+
+def _with_quantizers(
+    editor: Editor, recipe: Recipe, weight_bits: int | LearnedBits, act_bits: int | LearnedBits, overrides: Any
+) -> fx.GraphModule:
     layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
     if not layers:
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
         remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
         raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
-    shared: dict[int, Quant] = {}  # tied weights stay equal when quantized
+    shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
     for layer in layers:
-        layer.weight_quant = shared.get(id(layer.weight), recipe.weight_spec(weight_bits))  # type: ignore[assignment]
+        layer.weight_quant = shared.get(tie_of(layer), recipe.weight_spec(weight_bits))  # type: ignore[assignment]
         layer.bias_quant = None if layer.bias is None else recipe.bias  # type: ignore[assignment]
-        shared[id(layer.weight)] = layer.weight_quant
+        shared[tie_of(layer)] = layer.weight_quant
     placement = Placement(editor, recipe, act_bits)
     placement.place()
     result = assemble(editor.program, editor.root)
@@ -143,7 +157,7 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
     """The layers whose bias must stay float: at some call, the weights or the input have no scale that fits."""
     copy, lacking = eval_copy(model), []
     pairs = zip(copy.modules(), model.modules(), strict=True)
-    originals = {twin: layer for twin, layer in pairs if isinstance(layer, WeightedLayer)}
+    originals: dict[Any, WeightedLayer] = {twin: layer for twin, layer in pairs if isinstance(layer, WeightedLayer)}
 
     def note(layer: Any, args: tuple[Any, ...]) -> None:
         grid = grid_of(args[0] if layer.input_quant is None else layer.input_quant(args[0]))
@@ -155,9 +169,11 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
         quantizer: Any = twin.weight_quant
         is_ours = isinstance(quantizer, RuleQuantizer)
         widths[twin] = (
-            math.inf if quantizer is None else (quantizer.form if is_ours else quantizer(twin.weight).grid).bits
+            math.inf
+            if quantizer is None
+            else (quantizer.form if is_ours else quantizer(twin._by_output(twin.weight)).grid).bits
         )
-        twin.weight_quant = twin.bias_quant = None  # type: ignore[assignment]
+        twin.weight_quant = twin.bias_quant = None
         twin.register_forward_pre_hook(note)
     with calibrating(quantizers_of(copy)):
         example.cloned().call(copy)

@@ -12,10 +12,11 @@ from core.errors import ConfigError, warn
 from core.graph.inputs import unwrap
 from core.graph.isolation import copy_of, isolated
 from core.nn import QuantLayer
-from core.nn.conversion import MATRIX_LAYERS, is_transposed_linear, taking_over, transposed_twin, weighted_twin
+from core.nn.conversion import MATRIX_LAYERS, is_transposed_linear, taking_over, tie_of, transposed_twin, weighted_twin
 from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
+from core.quant.state import check_checkpoint
 from core.workflow.overrides import assign, no_match_remedy
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -41,7 +42,7 @@ def quantize_layers(
         chosen = _matching(layers, include, "include") if include is not None else set(layers.values())
         chosen -= _matching(layers, exclude or (), "exclude")
         twins: dict[nn.Module, WeightedLayer] = {}
-        skipped, shared = [], dict[int, Quant]()
+        skipped, shared = [], dict[Any, Quant]()
         for path, layer in layers.items():
             if layer not in chosen or layer in twins:
                 continue
@@ -50,18 +51,19 @@ def quantize_layers(
                 skipped.append(path or name)
                 continue
             quants = {
-                "weight_quant": shared.get(id(twin.weight)) or _own(weight_quant),
+                "weight_quant": shared.get(tie_of(twin)) or _own(weight_quant),
                 "input_quant": _own(input_quant),
             }
             for slot, quant in quants.items():
                 assign((twin, slot), f"{path}.{slot}".lstrip("."), quant, is_unsigned=False)
-            twins[layer], shared[id(twin.weight)] = twin, twin.weight_quant
+            twins[layer], shared[tie_of(twin)] = twin, twin.weight_quant
         if not twins:
-            remedy = "Choose float `Linear`, `Conv1d` or `Conv2d` layers, or GPT-2's `Conv1D`."
+            remedy = "Choose float linear layers, 1-D or 2-D convolutions, or GPT-2's `Conv1D`."
             raise ConfigError("no layer is left to quantize.", remedy, name)
         for module in list(holder.modules()):
             module._modules.update({key: twins[child] for key, child in module._modules.items() if child in twins})
             _close_fast_path(module)
+        holder["model"].register_load_state_dict_pre_hook(check_checkpoint)
     if skipped:
         remedy = "Name them in `exclude` if that is fine. `core.quantize` can look inside more layers."
         warn(f"{', '.join(skipped)} stay in float, as no quantized layer computes what they do.", remedy, name)

@@ -13,7 +13,7 @@ from torch import nn
 
 import core
 from core import nn as qnn
-from core.quant import Binary, Fixed, IntBias, Ternary, Trunc
+from core.quant import Binary, Fixed, IntBias, LearnedBits, Ternary, Trunc
 
 ON_HOST = {"Transpose", "Flatten", "Squeeze", "Unsqueeze", "Cast", "DequantizeLinear", "Sum", "Softmax"}
 WEIGHTS = {"weight_quant": po2(3), "bias": False}
@@ -52,7 +52,17 @@ def head(inputs):
     return qnn.QuantLinear(inputs, 3, **WEIGHTS)
 
 
+def scale_bias():
+    layer = qnn.QuantScaleBias(4, weight_quant=po2(4, per_channel=True), bias_quant=IntBias(), input_quant=po2(6))
+    layer.weight.data, layer.bias.data = torch.tensor([1.5, -0.7, 0.0, 0.4]), torch.randn(4) / 4
+    return layer
+
+
 STRUCTURES = {
+    "a scale and a bias, dropout, learned widths and fixed signs": lambda: [
+        *(conv(2, 4, 3, weight_quant=po2(LearnedBits(4))), scale_bias(), qnn.QuantReLU(po2(LearnedBits(3)))),
+        *(qnn.QuantDropout(), nn.Flatten(), qnn.HadamardClassifier(64, 3).as_linear()),
+    ],
     "a residual on a flattened image": lambda: [
         *(conv(2, 3, 5), relu(), nn.Flatten()),
         Lambda(lambda m, x: m.act(m.layer(x)) + x, layer=qnn.QuantLinear(12, 12, **WEIGHTS), act=relu()),

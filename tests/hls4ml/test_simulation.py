@@ -14,7 +14,7 @@ from trained_networks import trained
 
 import core
 from core import nn as qnn
-from core.quant import Binary, Fixed, Int, IntBias, Ternary, Trunc
+from core.quant import Binary, Fixed, Int, IntBias, LearnedBits, Ternary, Trunc
 
 
 def assert_simulates(model, x, io_type="io_parallel", tolerance=0.0):
@@ -95,6 +95,21 @@ def test_layers_that_hls4ml_has_no_form_of_its_own_for():
     )
     x = rich_in_ties(16, 4, 8, 8)
     assert_simulates(calibrated(model, x), x)
+
+
+def test_upsampling_scale_bias_dropout_and_learned_widths():
+    by_channel = qnn.QuantScaleBias(3, weight_quant=po2(4, per_channel=True), bias_quant=IntBias())
+    by_channel.weight.data, by_channel.bias.data = torch.tensor([1.5, -0.7, 0.0]), torch.randn(3)
+    model = nn.Sequential(
+        qnn.QuantConv2d(2, 3, 3, input_quant=po2(5), weight_quant=po2(LearnedBits(4)), bias=False),
+        qnn.QuantIdentity(po2(LearnedBits(5)), return_quant_tensor=True),
+        by_channel,
+        *(qnn.QuantReLU(po2(4)), qnn.QuantDropout(), qnn.QuantUpsample(scale_factor=3)),
+        qnn.QuantConv2d(3, 2, 2, weight_quant=po2(4), bias=False),
+        *(qnn.QuantReLU(po2(4)), nn.Flatten(), qnn.HadamardClassifier(50, 5).as_linear()),
+    )
+    x = rich_in_ties(16, 2, 4, 4)
+    assert_simulates(calibrated(model, x), x, "io_stream")
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 1))))

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import torch.utils.checkpoint
 from models import calibrated, cnn, images, po2
-from stored import network, quantized
+from stored import decoder, network, quantized
 from torch import nn
 
 import core
@@ -218,6 +218,16 @@ def test_quantized_float_models_of_every_format_version_still_open(folder):
     for opened in (model, saved["model"]):
         torch.testing.assert_close(opened(x).scores, saved["output"])
         opened.train()(x[:3]).scores.sum().backward()
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("checkpoints/v*")), ids=lambda path: path.name)
+def test_learned_widths_of_every_format_version_still_open(folder):
+    saved, model = torch.load(folder / "decoder.pt", weights_only=False), decoder().eval()
+    model.load_state_dict(saved["state"])
+    for opened in (model, saved["model"]):
+        torch.testing.assert_close(opened(saved["input"]), saved["output"])
+        assert opened[1].quant_weight().bit_width < 5
+        opened.train()(saved["input"]).sum().backward()
 
 
 def test_the_current_format_version_has_stored_files():

@@ -12,7 +12,7 @@ from torch import nn
 
 import core
 from core import nn as qnn
-from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, MeanSigma, MinMax, Percentile, Ternary
+from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, LearnedBits, MeanSigma, MinMax, Percentile, Ternary
 
 
 def network():
@@ -81,6 +81,30 @@ def write_for_dpu(folder):
     torch.save({"model": model, "input": x, "output": model(x).detach()}, folder / "dpu.pt")
 
 
+def decoder():
+    """The layers and widths that `network` lacks. Do not change it either."""
+    hand_on = {"return_quant_tensor": True}
+    return nn.Sequential(
+        qnn.QuantIdentity(Int(LearnedBits(6)), **hand_on),
+        qnn.QuantConvTranspose2d(1, 2, 2, 2, weight_quant=Int(LearnedBits(5, max_bits=6)), bias=False, **hand_on),
+        qnn.ClampQuantAccumulator(10, **hand_on),
+        qnn.TruncQuantAccumulator(LearnedBits(8), **hand_on),
+        qnn.QuantScaleBias(2, weight_quant=Int(4, per_channel=True), bias_quant=IntBias()),
+        *(qnn.QuantUpsample(scale_factor=2), qnn.QuantDropout(), nn.Flatten(2)),
+        *(qnn.QuantConvTranspose1d(2, 1, 1), qnn.HadamardClassifier(64, 3)),
+    )
+
+
+def write_decoder(folder):
+    torch.manual_seed(0)
+    model, x = decoder(), torch.randn(4, 1, 2, 2)
+    core.calibrate(model, [x], progress=False)
+    for parameter in model.parameters():
+        parameter.data -= 0.1 + torch.rand_like(parameter) / 5
+    saved = {"model": model.eval(), "state": model.state_dict(), "input": x, "output": model(x).detach()}
+    torch.save(saved, folder / "decoder.pt")
+
+
 def write(folder):
     torch.manual_seed(0)
     model, x = network(), torch.randn(4, 1, 6, 6)
@@ -97,6 +121,7 @@ def write(folder):
     torch.save(model, folder / "model.pt")
     write_quantized(folder)
     write_for_dpu(folder)
+    write_decoder(folder)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from core.backend.handler import BaseHandler
 from core.backend.onnx.debug import DebugMarker
 from core.backend.site import Site
+from core.errors import UnsupportedError
 
 
 class ONNXBaseHandler(BaseHandler):
@@ -73,16 +74,28 @@ class _KernelApplHandler:
 
     @classmethod
     def window(cls, site: Site, module: nn.Module | None = None) -> dict[str, Any]:
-        """All four attributes, for the site's layer or for `module`. `ceil_mode` becomes padding at the end."""
+        """All four attributes, for the site's layer or for `module`. `ceil_mode` becomes padding at the end.
+
+        A transposed convolution also gets the `output_padding` of this call.
+        """
         layer = site.layer if module is None else module
         assert layer is not None
         assert site.output_shape is not None
         kernel, strides, dilations = cls.kernel_shape(layer), cls.stride(layer), cls.dilation(layer)
         dims, pads = cls._dims, cls.padding(layer)
+        window = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+        if getattr(layer, "transposed", False):
+            parts = zip(site.input_shapes[0][-dims:], kernel, strides, dilations, pads[:dims], strict=True)
+            least = [(size - 1) * stride + (taps - 1) * gap + 1 - 2 * pad for size, taps, stride, gap, pad in parts]
+            extra = [size - each for size, each in zip(site.output_shape[-dims:], least, strict=True)]
+            if any(each >= stride for each, stride in zip(extra, strides, strict=True)):
+                cause = f"its output padding {extra} is not below its stride {strides}, which ONNX Runtime rejects."
+                raise UnsupportedError(cause, "Lower `output_padding`, and `padding` or the result's size with it.")
+            return window | {"output_padding": extra}
         for dim in range(dims):
             reach = (site.output_shape[dim - dims] - 1) * strides[dim] + (kernel[dim] - 1) * dilations[dim] + 1
             pads[dims + dim] = max(pads[dims + dim], reach - site.input_shapes[0][dim - dims] - pads[dim])
-        return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+        return window
 
     @classmethod
     def _each(cls, value: Any) -> list[int]:

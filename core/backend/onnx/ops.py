@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core.backend.placeholders import placeholder
 
-__all__ = ["conv", "matmul", "max_pool", "torch_pads"]
+__all__ = ["conv", "conv_transpose", "matmul", "max_pool", "torch_pads"]
 
 
 @placeholder("Conv")
@@ -26,6 +26,25 @@ def conv(
     """ONNX's Conv, in one or two dimensions."""
     function = F.conv1d if len(kernel_shape) == 1 else F.conv2d
     return function(F.pad(x, torch_pads(pads)), weight, bias, list(strides), 0, list(dilations), group)
+
+
+@placeholder("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    output_padding: Sequence[int],
+    group: int,
+) -> Tensor:
+    """ONNX's ConvTranspose, in one or two dimensions."""
+    function = F.conv_transpose1d if len(kernel_shape) == 1 else F.conv_transpose2d
+    y = function(x, weight, bias, list(strides), 0, list(output_padding), group, list(dilations))
+    return F.pad(y, [-pad for pad in torch_pads(pads)])
 
 
 @placeholder("MatMul")

@@ -1,11 +1,12 @@
-"""Folds batch norms into the layers before them."""
+"""Folds batch norms into the layers before them, or makes quantized layers of them."""
 
-import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from core.graph.module import Scope
 from core.graph.rewrites.editor import Editor, readers
+from core.nn import QuantScaleBias
+from core.nn.scale_bias import affine_of
 from core.nn.weighted import WeightedLayer
 
 
@@ -20,6 +21,24 @@ def fold_batch_norms(editor: Editor) -> None:
             rest = Scope() if norm._modules else nn.Identity()  # so that its neighbours keep their indices
             rest._modules.update(norm._modules)
             editor.swap(norm, rest)
+
+
+def convert_batch_norms(editor: Editor) -> None:
+    """One that needs its batch, or whose tensors the model also reads, stays as it is."""
+    for node in editor.nodes():
+        norm = editor.layer(node)
+        if not isinstance(norm, _BatchNorm) or node.meta.get("only"):
+            continue
+        if norm.running_mean is None or _always_trains(editor, norm) or not editor.is_private(norm) or norm._modules:
+            editor.left_in_float.append(node.meta["name"])
+            continue
+        for call in editor.calls(norm):
+            call.args, call.kwargs = (*call.args, *call.kwargs.values()), {}
+        editor.swap(norm, QuantScaleBias.from_batch_norm(norm, weight_quant=None))
+
+
+def _always_trains(editor: Editor, norm: _BatchNorm) -> bool:
+    return any(editor.program.held_modes.get(str(call.target)) for call in editor.calls(norm))
 
 
 def _source(editor: Editor, call: fx.Node) -> fx.Node:
@@ -38,24 +57,18 @@ def _foldable_into(editor: Editor, norm: _BatchNorm) -> WeightedLayer | None:
     # With another rank, the norm's channels are not the layer's.
     if any(len(readers(x)) != 1 or len(x.meta.get("shape", ())) != layer.weight.dim() for x in sources):
         return None
-    paths = [str(call.target) for call in editor.calls(norm)]
-    always_trains = any(editor.program.held_modes.get(path) for path in paths)
     modes = {call.meta.get("only") for call in (*sources, *editor.calls(norm))}
     return (
         layer
-        if editor.is_private(layer) and editor.is_private(norm) and not always_trains and len(modes) == 1
+        if editor.is_private(layer) and editor.is_private(norm) and not _always_trains(editor, norm) and len(modes) == 1
         else None
     )
 
 
 def _fold(layer: WeightedLayer, norm: _BatchNorm) -> None:
-    assert norm.running_mean is not None
-    assert norm.running_var is not None
-    weight = layer.weight
-    gain = torch.rsqrt(norm.running_var.cpu().double() + norm.eps) * (1 if norm.weight is None else norm.weight.cpu())
-    centred = (0 if layer.bias is None else layer.bias.cpu()) - norm.running_mean.cpu().double()
-    bias = centred * gain + (0 if norm.bias is None else norm.bias.cpu())
-    folded = weight.cpu() * gain.view(-1, *[1] * (weight.dim() - 1))
+    weight, (gain, offset) = layer.weight, affine_of(norm)
+    bias = offset if layer.bias is None else layer.bias.cpu() * gain + offset
+    folded = layer._as_stored(layer._by_output(weight.cpu()) * gain.view(-1, *[1] * (weight.dim() - 1)))
     trains_bias = weight.requires_grad if layer.bias is None else layer.bias.requires_grad
     layer.weight = nn.Parameter(folded.to(weight), weight.requires_grad)
     layer.bias = nn.Parameter(bias.to(weight), trains_bias)

@@ -24,7 +24,7 @@ from core.nn import (
     QuantTanh,
 )
 from core.nn.weighted import WeightedLayer
-from core.quant import Recipe
+from core.quant import LearnedBits, Recipe
 
 _CLAMPS = (nn.ReLU, nn.Hardtanh, QuantActivation)  # each is one kernel with the layer before it
 _ACTIVATIONS: dict[type, Any] = {nn.ReLU: QuantReLU, nn.Sigmoid: QuantSigmoid, nn.Tanh: QuantTanh}
@@ -46,7 +46,7 @@ class Placement:
         unsigned: The layers and slots whose tensors are never negative.
     """
 
-    def __init__(self, editor: Editor, recipe: Recipe, bits: int) -> None:
+    def __init__(self, editor: Editor, recipe: Recipe, bits: int | LearnedBits) -> None:
         self.unsigned: set[tuple[nn.Module, str]] = set()
         self._editor, self._recipe, self._bits = editor, recipe, bits
         self._wanted: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # a tensor, and who needs it quantized

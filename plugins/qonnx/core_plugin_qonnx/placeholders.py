@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.backend import placeholder
-from core.backend.onnx.ops import conv, matmul, max_pool
+from core.backend.onnx.ops import conv, conv_transpose, matmul, max_pool
 from core.function import binary_sign, max_int, min_int
 
 DOMAIN = "qonnx.custom_op.general"
@@ -75,4 +75,14 @@ def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: T
     return (x - mean.view(shape)) * (scale / (variance + epsilon).sqrt()).view(shape) + bias.view(shape)
 
 
-PLACEHOLDERS = (quant, bipolar_quant, trunc, average_pool, batch_norm, conv, matmul, max_pool)
+def resize_by(factor: int) -> Callable[..., Tensor]:
+    """Repeats the pixels of a channels-last image. The result's shape must be known without reading `scales`."""
+
+    @placeholder("Resize")
+    def resize(x: Tensor, roi: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+        return x.repeat_interleave(factor, 1).repeat_interleave(factor, 2)
+
+    return resize
+
+
+PLACEHOLDERS = (quant, bipolar_quant, trunc, average_pool, batch_norm, conv, conv_transpose, matmul, max_pool)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.backend import placeholder
-from core.backend.onnx.ops import conv, max_pool
+from core.backend.onnx.ops import conv, conv_transpose, max_pool
 
 
 @placeholder("QuantizeLinear")
@@ -32,4 +32,4 @@ def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transB: int) 
     return F.linear(x, weight if transB else weight.T, bias)
 
 
-PLACEHOLDERS = (quantize_linear, dequantize_linear, clip, conv, gemm, max_pool)
+PLACEHOLDERS = (quantize_linear, dequantize_linear, clip, conv, conv_transpose, gemm, max_pool)

@@ -79,17 +79,20 @@ class Spelled(nn.Module):
 
 
 class Constant(nn.Module):
-    """A weight or a bias: integers behind DequantizeLinear, with one scale or one for each entry of dimension 0."""
+    """A weight or a bias: integers behind DequantizeLinear, with one scale or one for each entry along `axis`."""
 
-    def __init__(self, codes: Tensor, scale: Tensor, zero_point: Tensor | int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, codes: Tensor, scale: Tensor, zero_point: Tensor | int, dtype: torch.dtype, axis: int = 0
+    ) -> None:
         super().__init__()
+        self.axis = axis
         shape = () if scale.numel() == 1 else (-1,)
         self.codes = nn.Buffer(codes.to(dtype).contiguous())
         self.scale = nn.Buffer(scale.detach().reshape(shape).clone())
         self.zero_point = nn.Buffer((torch.zeros_like(scale) + zero_point).reshape(shape).to(dtype))
 
     def forward(self) -> Tensor:
-        return dequantize_linear(self.codes, self.scale, self.zero_point, axis=0 if self.scale.dim() else None)
+        return dequantize_linear(self.codes, self.scale, self.zero_point, axis=self.axis if self.scale.dim() else None)
 
 
 class Floats(nn.Module):
@@ -108,18 +111,20 @@ def steps_of(x: Tensor, grid: Grid) -> Tensor:
     return grid.encode(x) - (0 if grid.zero_point is None else grid.zero_point.long())
 
 
-def stored_weight(weight: Tensor, grid: Grid, allow_bytes: bool) -> Constant | Floats:
+def stored_weight(weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0) -> Constant | Floats:
     """The narrowest safe form. Without `allow_bytes` it is none that ONNX Runtime would make an integer kernel of."""
     steps = steps_of(weight, grid)
     low, high = int(steps.min()), int(steps.max())
-    by_output = grid.per_tensor or grid.scale.shape == (len(weight), *[1] * (weight.dim() - 1))
+    by_output = grid.per_tensor or grid.scale.shape == tuple(
+        size if dim == axis else 1 for dim, size in enumerate(weight.shape)
+    )
     if not by_output or low < INT32.min or high > INT32.max:
         return Floats(steps * grid.scale)
     if grid.bits > 8 or not allow_bytes:
-        return Constant(steps, grid.scale, 0, torch.int32)
+        return Constant(steps, grid.scale, 0, torch.int32, axis)
     if max(-low, high) <= _SAFE_INT8:
-        return Constant(steps, grid.scale, 0, torch.int8)
+        return Constant(steps, grid.scale, 0, torch.int8, axis)
     if low >= -128 and high <= 127:
-        return Constant(steps + 128, grid.scale, 128, torch.uint8)
+        return Constant(steps + 128, grid.scale, 128, torch.uint8, axis)
     zero_point = (128 if grid.signed else 0) + (0 if grid.zero_point is None else grid.zero_point.long())
-    return Constant(steps + zero_point, grid.scale, zero_point, torch.uint8)
+    return Constant(steps + zero_point, grid.scale, zero_point, torch.uint8, axis)

@@ -4,6 +4,7 @@ from core_plugin_finn.handlers.elementwise import ElementwiseHandler, SoftmaxHan
 from core_plugin_finn.handlers.matrix import ConvHandler, LinearHandler
 from core_plugin_finn.handlers.merge import CatHandler, SumHandler
 from core_plugin_finn.handlers.pooling import AvgPoolHandler, MaxPoolHandler
+from core_plugin_finn.handlers.refusals import RefusalHandler
 from core_plugin_finn.handlers.shape import ReshapeHandler
 
 HANDLERS = (
@@ -13,6 +14,7 @@ HANDLERS = (
     ElementwiseHandler,
     LinearHandler,
     MaxPoolHandler,
+    RefusalHandler,
     ReshapeHandler,
     SoftmaxHandler,
     SumHandler,

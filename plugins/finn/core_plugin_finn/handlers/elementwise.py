@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from core import UnsupportedError
 from core.backend import Site
-from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
+from core.nn import (
+    QuantActivation,
+    QuantDropout,
+    QuantHardTanh,
+    QuantIdentity,
+    QuantReLU,
+    QuantScaleBias,
+    QuantSigmoid,
+    QuantTanh,
+)
 from core_plugin_finn.handlers.base import StreamHandler, arguments, functions, varying
 from core_plugin_finn.host import HostInput
 from core_plugin_finn.layout import as_table, by_channel
@@ -21,10 +30,10 @@ SUMS = functions("add __add__ __radd__ sub subtract __sub__ __rsub__")
 _DIVISIONS = functions("div divide true_divide __truediv__")
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 _COPIES = (
-    *(nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
+    *(QuantDropout, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
     *functions("dropout dropout1d dropout2d clone contiguous detach float"),
 )
-_AFFINE = (*_NORMS, *_DIVISIONS, *functions("mul multiply __mul__ __rmul__ neg negative __neg__"))
+_AFFINE = (QuantScaleBias, *_NORMS, *_DIVISIONS, *functions("mul multiply __mul__ __rmul__ neg negative __neg__"))
 # A model may end in one of these without a quantizer: each is one ONNX node, which FINN can leave at the end.
 _ENDINGS = (nn.ReLU, nn.Sigmoid, nn.Tanh, *functions("relu sigmoid tanh"))
 _ACTIVATIONS = (

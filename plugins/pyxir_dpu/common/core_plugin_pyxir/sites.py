@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core.backend import Site
-from core.nn import QuantActivation, QuantCat, QuantConv2d, QuantEltwiseAdd, QuantLinear
+from core.nn import QuantActivation, QuantCat, QuantConv2d, QuantDropout, QuantEltwiseAdd, QuantLinear
 from core_plugin_pyxir.arithmetic import LEAKY_SLOPE
 from core_plugin_pyxir.windows import Window, pool_window
 
@@ -20,7 +20,7 @@ def functions(names: str) -> tuple[Any, ...]:
 
 
 COPIES = (
-    *(nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
+    *(QuantDropout, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
     *functions("dropout dropout1d dropout2d clone contiguous detach float"),
 )
 RESHAPES = (nn.Flatten, nn.Unflatten, *functions("flatten unflatten view reshape squeeze unsqueeze"))

@@ -1,8 +1,28 @@
 """The handlers of the `qonnx` target."""
 
 from core_plugin_qonnx.handlers.activation import ActivationHandler
-from core_plugin_qonnx.handlers.matrix import ConvHandler, LinearHandler
+from core_plugin_qonnx.handlers.matrix import (
+    ConvHandler,
+    ConvTransposeHandler,
+    HadamardHandler,
+    LinearHandler,
+    ScaleBiasHandler,
+)
 from core_plugin_qonnx.handlers.merge import AddHandler, CatHandler
 from core_plugin_qonnx.handlers.pooling import AvgPoolHandler, MaxPoolHandler
+from core_plugin_qonnx.handlers.selection import DropoutHandler, UpsampleHandler
 
-HANDLERS = (ActivationHandler, AddHandler, AvgPoolHandler, CatHandler, ConvHandler, LinearHandler, MaxPoolHandler)
+HANDLERS = (
+    ActivationHandler,
+    AddHandler,
+    AvgPoolHandler,
+    CatHandler,
+    ConvHandler,
+    ConvTransposeHandler,
+    DropoutHandler,
+    HadamardHandler,
+    LinearHandler,
+    MaxPoolHandler,
+    ScaleBiasHandler,
+    UpsampleHandler,
+)

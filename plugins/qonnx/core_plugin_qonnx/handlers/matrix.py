@@ -1,20 +1,29 @@
-"""Linear layers and convolutions."""
+"""Layers with weights."""
 
 from typing import Any
 
 import attrs
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import Grid
 from core.backend import Site
 from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
-from core.backend.onnx.ops import conv, matmul, torch_pads
-from core.nn import QuantConv1d, QuantConv2d, QuantLinear
+from core.backend.onnx.ops import conv, conv_transpose, matmul, torch_pads
+from core.nn import (
+    HadamardClassifier,
+    QuantConv1d,
+    QuantConv2d,
+    QuantConvTranspose1d,
+    QuantConvTranspose2d,
+    QuantLinear,
+    QuantScaleBias,
+)
 from core_plugin_qonnx import finn_notes
-from core_plugin_qonnx.nodes import Stored
+from core_plugin_qonnx.nodes import Mul, Stored
 
-Quantized = QuantConv1d | QuantConv2d | QuantLinear
+Quantized = QuantConv1d | QuantConv2d | QuantConvTranspose1d | QuantConvTranspose2d | QuantLinear | QuantScaleBias
 OnGrid = tuple[Tensor, Grid | None]
 
 
@@ -79,8 +88,60 @@ class ConvHandler(ONNXBaseHandler):
         return conv(x, self.weight(), None if self.bias is None else self.bias(), group=self.group, **window)
 
 
+class ConvTransposeHandler(ONNXBaseHandler):
+    handled_layer = (QuantConvTranspose1d, QuantConvTranspose2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, self.handled_layer)
+        self.window, self.group, bias = conv_window(site), site.layer.groups, bias_of(site)
+        self.weight = Stored(*weight_of(site))
+        self.bias = None if bias is None else Stored(*bias)
+
+    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if x.dim() == len(self.window["strides"]) + 1:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        bias = None if self.bias is None else self.bias()
+        return conv_transpose(x, self.weight(), bias, group=self.group, **self.window)
+
+
+class ScaleBiasHandler(ONNXBaseHandler):
+    handled_layer = QuantScaleBias
+
+    def prepare_for_export(self, site: Site) -> None:
+        rank, bias = len(site.input_shapes[0]), bias_of(site)
+        self.weight = _by_channel(*weight_of(site), rank)
+        self.bias = None if bias is None else _by_channel(*bias, rank)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        y: Tensor = x * self.weight()
+        return y if self.bias is None else y + self.bias()
+
+
+class HadamardHandler(ONNXBaseHandler):
+    handled_layer = HadamardClassifier
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, HadamardClassifier)
+        self.weight = Stored(site.layer.weight.T, Grid(scale=torch.ones(()), bits=1, kind="binary"))
+        self.scale = Mul(site.layer.scale)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        squares = (x * x).sum(-1, keepdim=True)
+        result: Tensor = self.scale(matmul(x, self.weight()) / torch.where(squares > 0, squares, 1.0).sqrt())
+        return result
+
+
+def _by_channel(values: Tensor, grid: Grid | None, rank: int) -> Stored:
+    shape = (-1, *[1] * (rank - 2))
+    if grid is not None:
+        zero_point = None if grid.zero_point is None else grid.zero_point.reshape(shape)
+        grid = attrs.evolve(grid, scale=grid.scale.reshape(shape), zero_point=zero_point)
+    return Stored(values.reshape(shape), grid)
+
+
 def conv_window(site: Site) -> dict[str, Any]:
-    return (Kernel1dApplHandler if isinstance(site.layer, nn.Conv1d) else Kernel2dApplHandler).window(site)
+    is_1d = isinstance(site.layer, nn.Conv1d | nn.ConvTranspose1d)
+    return (Kernel1dApplHandler if is_1d else Kernel2dApplHandler).window(site)
 
 
 def _transposed(constant: Tensor) -> Tensor:

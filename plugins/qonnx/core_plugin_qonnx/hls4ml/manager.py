@@ -12,7 +12,10 @@ from core_plugin_qonnx.hls4ml.plain import (
     CopyHandler,
     MaxPoolHandler,
     ReshapeHandler,
+    ScaleBiasHandler,
+    UpsampleHandler,
 )
+from core_plugin_qonnx.hls4ml.refusals import LayerRefusalHandler
 from core_plugin_qonnx.manager import QONNXManager
 from core_plugin_qonnx.recipe import HLS4ML_RECIPE
 
@@ -22,14 +25,9 @@ class HLS4MLManager(QONNXManager):
 
     name = "hls4ml"
     handlers = (
-        *(
-            ActivationHandler,
-            ArithmeticHandler,
-            AvgPoolHandler,
-            BatchNormHandler,
-            CatHandler,
-        ),
-        *(ConvHandler, CopyHandler, LinearHandler, MaxPoolHandler, RefusingHandler, ReshapeHandler),
+        *(ActivationHandler, ArithmeticHandler, AvgPoolHandler, BatchNormHandler, CatHandler, ConvHandler),
+        *(CopyHandler, LayerRefusalHandler, LinearHandler, MaxPoolHandler, RefusingHandler, ReshapeHandler),
+        *(ScaleBiasHandler, UpsampleHandler),
     )
     onnx_passes = (Fences(), ShieldForks())
     recipe = HLS4ML_RECIPE

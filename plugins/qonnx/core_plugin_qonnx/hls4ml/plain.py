@@ -11,12 +11,16 @@ from core import UnsupportedError
 from core.backend import Site
 from core.backend.onnx import Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
 from core.backend.onnx.ops import max_pool
-from core.nn import QuantCat, QuantMaxPool1d, QuantMaxPool2d
-from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, arguments, functions, require_rank
+from core.nn import QuantCat, QuantDropout, QuantMaxPool1d, QuantMaxPool2d, QuantScaleBias, QuantUpsample
+from core_plugin_qonnx.handlers.matrix import bias_of, weight_of
+from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, arguments, connected, functions, require_rank
+from core_plugin_qonnx.nodes import ByChannel
+from core_plugin_qonnx.placeholders import resize_by
 
 
 class CopyHandler(NoOpHandler):
     handled_layer = (
+        QuantDropout,
         nn.Identity,
         nn.Dropout,
         nn.Dropout1d,
@@ -37,6 +41,48 @@ class BatchNormHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Tensor) -> Tensor:
         result: Tensor = self.layer(x)
         return result
+
+
+class ScaleBiasHandler(ONNXBaseHandler):
+    handled_layer = QuantScaleBias
+
+    def prepare_for_export(self, site: Site) -> None:
+        require_rank(site, 2, 3, 4)
+        (weight, _), bias = weight_of(site), bias_of(site)
+        self.nodes = ByChannel(weight, torch.zeros(()) if bias is None else bias[0])
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        result: Tensor = self.nodes(x)
+        return result
+
+
+class UpsampleHandler(ONNXBaseHandler):
+    """qonnx cannot turn a Resize channels-last, so it is written that way, between Transposes that then cancel.
+
+    hls4ml fails on a `roi` that is missing or empty, and ONNX ignores its value here.
+    """
+
+    handled_layer = (QuantUpsample, nn.Upsample, *functions("interpolate"))
+
+    def prepare_for_export(self, site: Site) -> None:
+        if len(site.input_shapes[0]) != 4:
+            raise UnsupportedError("hls4ml upsamples only images.", AS_IMAGE)
+        assert site.output_shape is not None
+        if site.input_shapes[0][2] != site.input_shapes[0][3]:
+            cause = "hls4ml swaps the height and the width when it upsamples, so the image must be square."
+            raise UnsupportedError(cause, "Pad the model's input to a square.")
+        if not any(isinstance(each.layer, nn.Conv2d) for each in connected(site)):
+            cause = "hls4ml upsamples along the wrong dimensions in a model without a convolution."
+            raise UnsupportedError(cause, "Upsample outside the model.")
+        self.factor = factor = site.output_shape[2] // site.input_shapes[0][2] or 1
+        self.roi, self.scales = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.tensor([1.0, factor, factor, 1.0]))
+        probe = torch.randn(site.input_shapes[0], generator=torch.Generator().manual_seed(0))
+        if not torch.equal(self.symbolic_execution(probe), site.call(probe)):
+            cause = "hls4ml upsamples only by repeating each value, as often down as across."
+            raise UnsupportedError(cause, "Use `mode='nearest'` and one whole `scale_factor`.")
+
+    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return resize_by(self.factor)(x.permute(0, 2, 3, 1), self.roi, self.scales).permute(0, 3, 1, 2)
 
 
 class ReshapeHandler(ONNXBaseHandler):

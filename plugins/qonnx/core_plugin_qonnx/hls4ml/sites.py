@@ -29,3 +29,14 @@ def require_rank(site: Site, *ranks: int) -> None:
         dims = " or ".join(map(str, ranks))
         cause = f"for one sample its input has the shape {tuple(shape)}, which hls4ml cannot take here."
         raise UnsupportedError(cause, f"Give it {dims} dimensions, of which the first is the batch.")
+
+
+def connected(site: Site) -> set[Site]:
+    """All sites that can be reached from this one, in either direction."""
+    found, pending = {site}, [site]
+    while pending:
+        each = pending.pop()
+        new = {other for other in (*each.producers, *each.users) if other is not None} - found
+        found |= new
+        pending += new
+    return found

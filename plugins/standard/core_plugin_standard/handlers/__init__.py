@@ -1,6 +1,13 @@
 """The handlers of the `standard` target."""
 
-from core_plugin_standard.handlers.elementwise import ActivationHandler, AddHandler, CatHandler
+from core_plugin_standard.handlers.elementwise import (
+    ActivationHandler,
+    AddHandler,
+    CatHandler,
+    DropoutHandler,
+    UpsampleHandler,
+)
+from core_plugin_standard.handlers.floating import ConvTransposeHandler, HadamardHandler, ScaleBiasHandler
 from core_plugin_standard.handlers.matrix import Conv1dHandler, Conv2dHandler, LinearHandler
 from core_plugin_standard.handlers.pooling import (
     AdaptiveAvgPool2dHandler,
@@ -17,7 +24,12 @@ HANDLERS = (
     CatHandler,
     Conv1dHandler,
     Conv2dHandler,
+    ConvTransposeHandler,
+    DropoutHandler,
+    HadamardHandler,
     LinearHandler,
     MaxPool1dHandler,
     MaxPool2dHandler,
+    ScaleBiasHandler,
+    UpsampleHandler,
 )

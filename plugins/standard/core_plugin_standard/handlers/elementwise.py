@@ -1,4 +1,4 @@
-"""Activations, add and cat."""
+"""Activations, add, cat, dropout and upsampling."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from core.backend import Site
-from core.backend.onnx import ONNXBaseHandler
+from core.backend.onnx import NoOpHandler, ONNXBaseHandler
 from core.nn import (
     QuantActivation,
     QuantCat,
+    QuantDropout,
     QuantEltwiseAdd,
     QuantHardTanh,
     QuantIdentity,
     QuantReLU,
     QuantSigmoid,
     QuantTanh,
+    QuantUpsample,
 )
 from core_plugin_standard.storage import Codes, Spelled, fits_uint8
 
@@ -57,3 +59,18 @@ class CatHandler(ONNXBaseHandler):
 
     def symbolic_execution(self, tensors: Sequence[Tensor], dim: int | None = None) -> Tensor:
         return torch.cat(list(tensors), self.dim if dim is None else dim)
+
+
+class DropoutHandler(NoOpHandler):
+    handled_layer = QuantDropout
+
+
+class UpsampleHandler(ONNXBaseHandler):
+    handled_layer = QuantUpsample
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, QuantUpsample)
+        self.layer = site.layer
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        return nn.Upsample.forward(self.layer, x)

@@ -5,7 +5,15 @@ from typing import Any
 from torch import nn
 
 from core.backend import Site
-from core.nn import QuantConv1d, QuantMaxPool1d
+from core.nn import (
+    HadamardClassifier,
+    QuantConv1d,
+    QuantConvTranspose1d,
+    QuantConvTranspose2d,
+    QuantMaxPool1d,
+    QuantScaleBias,
+    QuantUpsample,
+)
 from core_plugin_pyxir.handlers.base import DPUHandler
 from core_plugin_pyxir.sites import functions, is_one_of
 
@@ -17,6 +25,22 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
     (QuantConv1d, QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d): (
         "PyXIR refuses 1-D layers.",
         "Use the 2-D layer, on an input of height 1.",
+    ),
+    (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
+        "this target does not know the DPU's limits for a transposed convolution, so it cannot vouch for the result.",
+        "End the model before it, and compute the rest on the CPU.",
+    ),
+    (QuantUpsample, nn.Upsample, *functions("interpolate")): (
+        "PyXIR leaves a Resize on the CPU, and with it all that follows.",
+        "End the model before it, and compute the rest on the CPU.",
+    ),
+    (QuantScaleBias,): (
+        "the DPU has no layer that scales each channel.",
+        "Keep the batch norm right after a convolution, for `core.quantize` to fold, or use a 1x1 convolution.",
+    ),
+    (HadamardClassifier,): (
+        "the DPU has no square root, for the norm of its input.",
+        "Use a QuantLinear with 8-bit weights, and copy this layer's `weight` into it.",
     ),
     (nn.Conv2d, nn.Linear): ("its weights are not quantized.", "Use `QuantConv2d` or `QuantLinear`."),
     (nn.ConstantPad2d, nn.ReflectionPad2d, nn.ReplicationPad2d, *functions("pad")): (

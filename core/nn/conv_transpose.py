@@ -1,0 +1,93 @@
+"""The quantized transposed convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvTransposeNd
+
+from core._options import require, strict_options
+from core.nn.conv import Size
+from core.nn.layer import Quant, Value
+from core.nn.weighted import INT8, WeightedLayer
+from core.tensor.quant_tensor import exact
+
+
+@strict_options
+class _QuantConvTranspose(WeightedLayer):
+    in_channels: int
+    out_channels: int
+    groups: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Size = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_quant: Quant = INT8,
+        bias_quant: Quant = None,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+    ) -> None:
+        require(
+            padding_mode == "zeros", self, "padding_mode", padding_mode, "'zeros', the only mode that torch has here"
+        )
+        super().__init__(
+            *(in_channels, out_channels, kernel_size, stride, padding, output_padding, groups, bias, dilation),
+            *(padding_mode, device, dtype),
+            weight_quant=weight_quant,
+            bias_quant=bias_quant,
+            input_quant=input_quant,
+            output_quant=output_quant,
+            return_quant_tensor=return_quant_tensor,
+        )
+
+    def forward(self, input: Value, output_size: Sequence[int] | None = None) -> Value:
+        if output_size is None:
+            return super().forward(input)
+        assert isinstance(self, _ConvTransposeNd)
+        x = self._enter(input)
+        geometry: Any = self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation
+        extra = self._output_padding(exact(x), list(output_size), *geometry)
+        return self._leave(self._accumulate(x if self.input_quant is None else self.input_quant(x), extra), input.dtype)
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, extra: Any = None) -> Tensor:
+        assert isinstance(self, _ConvTransposeNd)
+        function = F.conv_transpose1d if weight.dim() == 3 else F.conv_transpose2d
+        options: Any = self.stride, self.padding, extra or self.output_padding, self.groups, self.dilation
+        return function(x, self._as_stored(weight), bias, *options)
+
+    def _by_output(self, weight: Tensor) -> Tensor:
+        return torch.unflatten(weight, 0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
+
+    def _as_stored(self, by_output: Tensor) -> Tensor:
+        return self._by_output(by_output)  # swapping twice restores it
+
+    @property
+    def _in_channels(self) -> int:
+        return self.in_channels
+
+    @property
+    def _out_channels(self) -> int:
+        return self.out_channels
+
+
+class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
+    """`nn.ConvTranspose1d`, quantized as `QuantConv1d` is. `per_channel` gives each output channel a scale."""
+
+
+class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
+    """`nn.ConvTranspose2d`, quantized as `QuantConv2d` is. `per_channel` gives each output channel a scale."""

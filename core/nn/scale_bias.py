@@ -1,0 +1,108 @@
+"""A quantized factor and offset for each channel: what hardware makes of a batch norm."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from core._options import is_whole, require, strict_options
+from core.errors import ConfigError
+from core.nn.layer import Quant
+from core.nn.weighted import INT8, WeightedLayer
+
+
+class _ScaleBias(nn.Module):
+    """Stands where the other layers have torch's, and makes the parameters before the quantizers."""
+
+    def __init__(self, num_features: int, bias: bool, device: Any, dtype: Any) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.weight = nn.Parameter(torch.ones(num_features, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(torch.zeros_like(self.weight)) if bias else None)
+
+
+@strict_options
+class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
+    """`x * weight + bias`, with a weight and a bias for each entry of dimension 1. It starts as the identity."""
+
+    def __init__(
+        self,
+        num_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_quant: Quant = INT8,
+        bias_quant: Quant = None,
+        input_quant: Quant = None,
+        output_quant: Quant = None,
+        return_quant_tensor: bool = False,
+    ) -> None:
+        require(is_whole(num_features) and num_features > 0, self, "num_features", num_features, "a count")
+        super().__init__(
+            *(int(num_features), bias, device, dtype),
+            weight_quant=weight_quant,
+            bias_quant=bias_quant,
+            input_quant=input_quant,
+            output_quant=output_quant,
+            return_quant_tensor=return_quant_tensor,
+        )
+
+    @classmethod
+    def from_batch_norm(cls, norm: nn.Module, **options: Any) -> Self:
+        """A new layer that computes what `norm` does in eval mode, apart from rounding. `options` are its keywords."""
+        require(isinstance(norm, _BatchNorm), cls.__name__, "norm", type(norm), "one of torch's batch norms")
+        assert isinstance(norm, _BatchNorm)
+        if norm.running_var is None or norm.running_mean is None:
+            cause = "the batch norm takes its statistics from each batch, so no constants stand for it."
+            raise ConfigError(cause, "Train it with `track_running_stats=True`.", cls.__name__)
+        like = norm.running_var if norm.weight is None else norm.weight
+        layer = cls(len(like), True, like.device, like.dtype, **options).train(norm.training)
+        assert layer.bias is not None
+        with torch.no_grad():
+            gain, offset = affine_of(norm)
+            layer.weight.copy_(gain).requires_grad_(norm.weight is None or norm.weight.requires_grad)
+            layer.bias.copy_(offset).requires_grad_(norm.bias is None or norm.bias.requires_grad)
+        return layer
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, bias={self.bias is not None}"
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dim() < 2 or x.shape[1] != self.num_features:
+            cause = f"it has {self.num_features} channels, but got the shape {tuple(x.shape)}."
+            raise ConfigError(cause, "Pass a batch with its channels in dimension 1.", self)
+        shape = (-1, *[1] * (x.dim() - 2))
+        return x * weight.reshape(shape) if bias is None else x * weight.reshape(shape) + bias.reshape(shape)
+
+    def _by_output(self, weight: Tensor) -> Tensor:
+        return weight[:, None]
+
+    def _as_stored(self, by_output: Tensor) -> Tensor:
+        return by_output[:, 0]
+
+    @property
+    def _in_channels(self) -> int:
+        return self.num_features
+
+    @property
+    def _groups(self) -> int:
+        return self.num_features
+
+    @property
+    def _channel_axis(self) -> int:
+        return 1
+
+
+def affine_of(norm: _BatchNorm) -> tuple[Tensor, Tensor]:
+    """The gain and the offset of a batch norm in eval mode, in float64 on the CPU."""
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    gain = torch.rsqrt(norm.running_var.cpu().double() + norm.eps) * (1 if norm.weight is None else norm.weight.cpu())
+    return gain, (0 if norm.bias is None else norm.bias.cpu()) - norm.running_mean.cpu().double() * gain

@@ -1,0 +1,93 @@
+"""Loads a checkpoint whole, or not at all."""
+
+import os
+import pickle
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from core._options import require
+from core.backend.files import PathLike
+from core.errors import CheckpointError, ConfigError
+from core.graph.inputs import unwrap
+from core.quant.loading import undone_on_failure
+from core.quant.ranks import require_whole
+
+_NESTED = ("state_dict", "model_state_dict", "model", "net")  # where training scripts put the model's entries
+_WRAPPERS = ("module.", "_orig_mod.", "model.")  # the prefixes of DDP, torch.compile and Lightning
+
+
+def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], *, strict: bool = True) -> None:
+    """Loads in place, so that an optimizer built earlier keeps training. After any error the model is as it was.
+
+    Args:
+        model: A quantized model. Meanwhile a copy of its tensors is held on the CPU.
+        checkpoint: A `state_dict`, or the path of one in safetensors' format or torch's, which is read with
+            `weights_only=True`. It may be nested under a key such as `state_dict`, and have a wrapper's prefix.
+        strict: Whether the checkpoint must have all the model's entries, and no others. The float twin's passes.
+
+    Raises:
+        ConfigError: It is damaged or incomplete, or comes from another model or a newer release.
+    """
+    is_path = isinstance(checkpoint, str | os.PathLike)
+    require(
+        is_path or isinstance(checkpoint, Mapping),
+        "load_checkpoint",
+        "checkpoint",
+        type(checkpoint),
+        "a path or a dict",
+    )
+    model = unwrap(model)
+    require_whole(model)
+    name = str(checkpoint) if is_path else type(model).__name__
+    own, aliases = model.state_dict(keep_vars=True), dict[str, str]()
+    state = _entries(_read(Path(name), aliases) if is_path else checkpoint, name)
+    version_notes = getattr(state, "_metadata", None)
+    entries = {alias: state[key] for alias, key in aliases.items() if key in state} | dict(state)
+    for prefix in _WRAPPERS * 2:  # in any order
+        if all(key.startswith(prefix) for key in entries) and not all(key.startswith(prefix) for key in own):
+            entries, version_notes = {key.removeprefix(prefix): value for key, value in entries.items()}, None
+    if not entries.keys() & own.keys():
+        found = f"Its first is `{next(iter(entries))}`." if entries else "It is empty."
+        raise CheckpointError(
+            f"the checkpoint has none of the model's entries. {found}", "Build the model that was saved.", name
+        )
+    ordered: Any = OrderedDict(entries)
+    ordered._metadata = version_notes
+    with undone_on_failure(model, name):
+        model.load_state_dict(ordered, strict)
+
+
+def _read(path: Path, aliases: dict[str, str]) -> Any:
+    """`aliases` gets the further names of shared tensors, which safetensors stores once."""
+    from safetensors import safe_open
+
+    if not path.is_file():
+        raise ConfigError("there is no such file.", "Pass the path of a checkpoint.", str(path))
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        if not is_safetensors:
+            return torch.load(path, "cpu", weights_only=True)
+        with safe_open(path, "pt") as tensors:
+            aliases.update(tensors.metadata() or {})
+            return {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
+    except pickle.UnpicklingError as error:
+        cause = "it is damaged, or holds more than tensors. Loading such a file could run code."
+        remedy = "Save `model.state_dict()`, with no model or other object beside it."
+        raise CheckpointError(cause, remedy, str(path)) from error
+    except Exception as error:
+        cause = f"it cannot be read, and may be cut short ({type(error).__name__})."
+        raise CheckpointError(cause, "Copy or save it again.", str(path)) from error
+
+
+def _entries(state: Any, name: str) -> Mapping[str, Any]:
+    if isinstance(state, Mapping):
+        state = next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise CheckpointError(f"it holds a {type(state).__name__}.", "Save `model.state_dict()`.", name)
+    return state

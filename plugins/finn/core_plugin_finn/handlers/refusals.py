@@ -1,0 +1,36 @@
+"""Layers that FINN cannot build, each with its own remedy."""
+
+from typing import Any
+
+from torch import nn
+
+from core import UnsupportedError
+from core.backend import Site
+from core.nn import HadamardClassifier, QuantConvTranspose1d, QuantConvTranspose2d, QuantUpsample
+from core_plugin_finn.handlers.base import StreamHandler, functions
+from core_plugin_finn.handlers.elementwise import is_one_of
+from core_plugin_finn.operand import Operand
+from core_plugin_finn.streams import Stream
+
+_ON_THE_HOST = "End the model before it, or export to `qonnx` and add FINN's `{}` to your build."
+_REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
+    (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
+        "FINN's standard flow leaves a transposed convolution in software.",
+        _ON_THE_HOST.format("InferPixelPaddingDeconv"),
+    ),
+    (QuantUpsample, nn.Upsample, *functions("interpolate")): (
+        "FINN's standard flow leaves a Resize in software.",
+        _ON_THE_HOST.format("InferUpsample"),
+    ),
+    (HadamardClassifier,): (
+        "FINN has no square root, for the norm of its input.",
+        "Replace it with its `as_linear()`, which ranks the classes in the same order.",
+    ),
+}
+
+
+class RefusalHandler(StreamHandler):
+    handled_layer = tuple(kind for kinds in _REFUSALS for kind in kinds)
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        raise UnsupportedError(*next(why for kinds, why in _REFUSALS.items() if is_one_of(site, kinds)))

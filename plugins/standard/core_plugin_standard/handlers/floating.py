@@ -1,0 +1,71 @@
+"""Layers with weights for which ONNX Runtime has no integer kernel. The weights are integers all the same."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.backend import Site
+from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx.ops import conv_transpose
+from core.nn import HadamardClassifier, QuantConvTranspose1d, QuantConvTranspose2d, QuantScaleBias
+from core_plugin_standard.placeholders import gemm
+from core_plugin_standard.storage import Constant, Floats, stored_weight
+
+
+class _FloatHandler(ONNXBaseHandler):
+    def _store(self, site: Site, axis: int) -> None:
+        """`axis` is the weight's dimension along which its scale may vary."""
+        layer: Any = site.layer
+        grid = site.input_grids[0]
+        bias = layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid).value
+        self.bias = None if bias is None else Floats(bias)
+        self.weight: Constant | Floats = Floats(layer.weight)
+        if layer.weight_quant is not None:
+            self.weight = stored_weight(layer.weight, layer.quant_weight(grid).grid, allow_bytes=True, axis=axis)
+
+
+class ConvTransposeHandler(_FloatHandler):
+    handled_layer = (QuantConvTranspose1d, QuantConvTranspose2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, self.handled_layer)
+        geometry = Kernel1dApplHandler if isinstance(site.layer, QuantConvTranspose1d) else Kernel2dApplHandler
+        self.window, self.group = geometry.window(site), site.layer.groups
+        self._store(site, axis=0 if site.layer.weight.shape[1] == 1 else 1)
+        self.warn(
+            "it runs in float, as ONNX Runtime has no integer kernel for a transposed convolution.",
+            "Accept that, or use QuantUpsample and a convolution.",
+        )
+
+    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if x.dim() == len(self.window["strides"]) + 1:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        bias = None if self.bias is None else self.bias()
+        return conv_transpose(x, self.weight(), bias, group=self.group, **self.window)
+
+
+class ScaleBiasHandler(_FloatHandler):
+    handled_layer = QuantScaleBias
+
+    def prepare_for_export(self, site: Site) -> None:
+        self._store(site, axis=0)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.dim() - 2))
+        y: Tensor = x * self.weight().reshape(shape)
+        return y if self.bias is None else y + self.bias().reshape(shape)
+
+
+class HadamardHandler(ONNXBaseHandler):
+    handled_layer = HadamardClassifier
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, HadamardClassifier)
+        self.weight, self.scale = Constant(site.layer.weight, torch.ones(()), 0, torch.int8), Floats(site.layer.scale)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        sums = gemm(x.reshape(-1, x.shape[-1]), self.weight(), transB=1).reshape(*x.shape[:-1], len(self.weight.codes))
+        squares = (x * x).sum(-1, keepdim=True)
+        result: Tensor = sums / torch.where(squares > 0, squares, 1.0).sqrt() * self.scale()
+        return result
