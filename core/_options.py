@@ -5,12 +5,14 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 from core.errors import ConfigError
 
 _Class = TypeVar("_Class", bound=type)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def suggestion(given: str, known: Collection[str]) -> str:
@@ -45,6 +47,18 @@ def strict_options(cls: _Class) -> _Class:
 
     cls.__init__ = checked  # type: ignore[misc]
     return cls
+
+
+def strict_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes a misspelt keyword raise `ConfigError` with the nearest name."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        reject_unknown(function.__name__, kwargs, known)
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def require(holds: bool, owner: object, option: str, value: object, expected: str) -> None:

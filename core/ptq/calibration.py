@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from core._options import require
+from core._options import require, strict_keywords
 from core.errors import CalibrationError, warn
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, unwrap
@@ -18,6 +18,7 @@ from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule, as_rule
 
 
+@strict_keywords
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from core._options import is_whole, require
+from core._options import is_whole, require, strict_keywords
 from core.errors import CalibrationError, ConfigError, TraceError, warn
 from core.graph.inputs import Inputs, unwrap
 from core.nn import QuantLayer
@@ -30,6 +30,7 @@ from core.tensor.quant_tensor import exact, grid_of
 CACHE_BYTES = 1 << 30
 
 
+@strict_keywords
 def optimize(
     model: nn.Module,
     batches: Iterable[Any],
@@ -57,6 +58,7 @@ def optimize(
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=True)
 
 
+@strict_keywords
 def equalize(
     model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True
 ) -> None:
@@ -73,6 +75,7 @@ def equalize(
         equalize_regions(model, kept, progress)
 
 
+@strict_keywords
 def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
     """Rounds each layer's weights so that its output, rather than each weight, stays close to the float model's.
 
@@ -83,6 +86,7 @@ def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_B
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=False)
 
 
+@strict_keywords
 def correct_bias(
     model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True
 ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from core._options import require
+from core._options import require, strict_keywords
 from core.backend.files import PathLike
 from core.errors import CheckpointError, ConfigError
 from core.graph.inputs import unwrap
@@ -21,6 +21,7 @@ _NESTED = ("state_dict", "model_state_dict", "model", "net")  # where training s
 _WRAPPERS = ("module.", "_orig_mod.", "model.")  # the prefixes of DDP, torch.compile and Lightning
 
 
+@strict_keywords
 def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], *, strict: bool = True) -> None:
     """Loads in place, so that an optimizer built earlier keeps training. After any error the model is as it was.
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from torch import fx, nn
 
-from core._options import require
+from core._options import require, strict_keywords
 from core.backend import BaseManager
 from core.backend.report import raise_errors
 from core.errors import ConfigError, TraceError, UnsupportedError, warn
@@ -44,6 +44,7 @@ _HOW_TO_APPLY = (
 )
 
 
+@strict_keywords
 def quantize(
     model: nn.Module,
     target: str | type[BaseManager],

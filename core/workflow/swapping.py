@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from core._options import require
+from core._options import require, strict_keywords
 from core.errors import ConfigError, warn
 from core.graph.inputs import unwrap
 from core.graph.isolation import copy_of, isolated
@@ -23,6 +23,7 @@ _Module = TypeVar("_Module", bound=nn.Module)
 Globs = str | Iterable[str] | None
 
 
+@strict_keywords
 def quantize_layers(
     model: _Module, *, weight_quant: Quant, input_quant: Quant = None, include: Globs = None, exclude: Globs = None
 ) -> _Module:

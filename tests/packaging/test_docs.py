@@ -2,7 +2,10 @@ import re
 import tomllib
 from pathlib import Path
 
+import layers_by_target
 import pytest
+
+import core
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,6 +26,11 @@ def test_the_tutorial_shows_the_example_package_whole():
     tutorial = (ROOT / "docs/writing-a-target.md").read_text("utf-8")
     for name in ("pyproject.toml", "acme_target.py"):
         assert (ROOT / "examples/acme_target" / name).read_text("utf-8") in tutorial
+
+
+def test_the_table_of_layers_is_what_the_plugins_say():
+    assert {*layers_by_target.LAYERS, "QuantLayer"} == set(core.nn.__all__)
+    assert layers_by_target.PAGE.read_text("utf-8") == layers_by_target.page()
 
 
 def test_links_lead_to_files():

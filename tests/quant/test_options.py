@@ -114,3 +114,19 @@ def test_every_combination_of_options_trains(rule):
                 assert y.is_valid, spec
                 assert y.scale.numel() == (4 if per_channel else 1), spec
                 assert y.grid.power_of_two or not power_of_two, spec
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        core.quantize,
+        core.quantize_layers,
+        core.load_checkpoint,
+        *[getattr(core.ptq, name) for name in core.ptq.__all__],
+    ],
+)
+def test_a_misspelt_keyword_of_a_verb_is_named(verb):
+    with pytest.raises(
+        core.ConfigError, match=rf"{verb.__name__}: there is no option `modle`.\nRemedy: Did you mean `model`"
+    ):
+        verb(modle=None)

@@ -12,15 +12,15 @@ from core_plugin_finn.handlers.elementwise import is_one_of
 from core_plugin_finn.operand import Operand
 from core_plugin_finn.streams import Stream
 
-_ON_THE_HOST = "End the model before it, or export to `qonnx` and add FINN's `{}` to your build."
+_ON_THE_HOST = "End the model before it, and compute the rest on the host."
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
     (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
         "FINN's standard flow leaves a transposed convolution in software.",
-        _ON_THE_HOST.format("InferPixelPaddingDeconv"),
+        _ON_THE_HOST,
     ),
     (QuantUpsample, nn.Upsample, *functions("interpolate")): (
         "FINN's standard flow leaves a Resize in software.",
-        _ON_THE_HOST.format("InferUpsample"),
+        _ON_THE_HOST,
     ),
     (HadamardClassifier,): (
         "FINN has no square root, for the norm of its input.",
