@@ -15,7 +15,7 @@ test: $(TOX)/installed
 
 # These need git, qemu-x86_64 on an x86-64 machine, and several GB of downloads.
 test-extra: dist
-	$(TOX)/bin/tox run -e conformance,git-install,dpu-alone,no-vnni,models
+	$(TOX)/bin/tox run -e conformance,hard-cases,torch-oldest,torch-newest,git-install,dpu-alone,no-vnni,models
 
 # The manual, in site/. The API reference imports the packages, which the lint environment has.
 docs: $(TOX)/installed
