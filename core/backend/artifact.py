@@ -47,7 +47,7 @@ class Artifact:
 
     def save(self, path: PathLike) -> None:
         """Writes the file. After a failure, a file that was there before is whole, and no other is left."""
-        write_whole(path, self._manager.serialize(self.model))
+        write_whole(path, self._manager._content(self.model))
 
     def run(self, *inputs: Any, **named: Any) -> Any:
         """Runs the file on tensors or arrays, and returns tensors arranged as the model returns them.

@@ -44,6 +44,13 @@ class BaseHandler(nn.Module, ABC):
     def prepare_for_export(self, site: Site) -> None:
         """Keeps what `forward` needs, and reports what the target cannot do through `error` and `warn`."""
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """By default, the model's own arithmetic for the site and those that it absorbs."""
+        result = self.site._call_with(args, kwargs)
+        for site in self.absorbed:
+            result = site.call(result)
+        return result
+
     def decode(self, result: Any) -> Any:
         """The real values that `forward`'s result stands for."""
         return result
@@ -89,4 +96,4 @@ class AsIsHandler(BaseHandler):
 
 def handled_by(handler: type[BaseHandler]) -> tuple[Any, ...]:
     layers = handler.handled_layer
-    return layers if isinstance(layers, tuple) else (layers,)
+    return tuple(layers) if isinstance(layers, tuple | list | set) else (layers,)

@@ -23,6 +23,7 @@ class LoweredModel(nn.Module):
         example: Input tensors on which it runs.
         input_names: The names of the inputs, from `forward`'s parameters.
         output_names: The names of the outputs: their keys, else `output`, `output_0` and so on.
+        output_sites: The site that gives each output; None for an input of the model or a constant.
         batched: For each input, whether its first dimension may have any size.
     """
 
@@ -34,6 +35,7 @@ class LoweredModel(nn.Module):
         self.example = tuple(trace.example.tensors)
         self.input_names = trace.example.tree.names
         self.output_names = trace.outputs.names
+        self.output_sites = tuple(sites.get(node) for node in output_nodes(trace.graph))
         self.batched = tuple(dynamic and flag for flag in trace.example.batched)
         self._graph = trace.graph
         self._sites = sites

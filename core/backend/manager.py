@@ -68,7 +68,11 @@ class BaseManager(ABC):
 
     @abstractmethod
     def run(self, model: Any, *inputs: Tensor) -> Sequence[Any]:
-        """Executes `model`, in its real consumer if possible, and returns a tensor or an array for each output."""
+        """Executes `model`, in its real consumer if possible.
+
+        It takes real values. It returns a tensor or an array of them for each of the lowered model's `output_names`,
+        in the model's type.
+        """
 
     def inspect(self, model: Any, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any] | None:
         """The values inside `model` at the sites with these keys, as far as they can be read, before any `decode`.
@@ -81,17 +85,27 @@ class BaseManager(ABC):
         """The last step, after the transforms: the place to validate `model`."""
         return model
 
-    def serialize(self, model: Any) -> bytes:
-        """The content of the file. Override it unless `write` returns bytes or text."""
+    def serialize(self, model: Any) -> bytes | str:
+        """The content of the file. Override it and `deserialize`, unless `write` returns bytes or text."""
         if not isinstance(model, bytes | str):
             raise PluginError(
-                f"a {type(model).__name__} cannot be saved.", "Override `serialize`.", type(self).__name__
+                f"a {type(model).__name__} cannot be saved.",
+                "Override `serialize` and `deserialize`.",
+                type(self).__name__,
             )
-        return model.encode() if isinstance(model, str) else model
+        return model
+
+    def deserialize(self, content: bytes) -> Any:
+        """Undoes `serialize`. Verification runs what this gives, so it covers the saved bytes."""
+        remedy = "Override `deserialize`, to give what `run` takes."
+        raise PluginError("its files cannot be read back for verification.", remedy, type(self).__name__)
 
     def keeps(self, site: Site) -> bool:
-        """Whether an ordinary torch layer or function that has no handler may stay as it is. If not, it is an error."""
-        return True
+        """Whether an ordinary torch layer or function that has no handler may stay as it is. If not, it is an error.
+
+        One that stays is among the lowered model's `handlers`, with nothing prepared.
+        """
+        return False
 
     def review(self, handlers: Sequence[BaseHandler]) -> None:
         """Looks at the whole model, once all handlers are prepared. It reports through their `error` and `warn`."""
@@ -170,6 +184,9 @@ class BaseManager(ABC):
         """
         with isolated():
             prepared, lowered, _ = cls()._lower_or_raise(module, input_t)
+            for site in prepared.sites.values():
+                if site.layer is not None:  # one that a handler calls through its site becomes a constant
+                    site.layer.requires_grad_(False)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of TorchScript's deprecation, and of sizes that were checked above
                 structured = Structured(lowered, prepared.trace)
@@ -232,8 +249,30 @@ class BaseManager(ABC):
             found.append(Problem(name, message, remedy, "warning"))
         return found
 
+    def _step(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        """Calls a method that the target has filled in."""
+        try:
+            return method(argument)
+        except CoreError:
+            raise
+        except Exception as error:
+            remedy = f"Report this to the makers of `{type(self).__module__}`."
+            raise PluginError(f"its `{method.__name__}` failed: {error!r}.", remedy, f"target '{self.name}'") from error
+
+    def _content(self, model: Any) -> bytes:
+        content = self._step(self.serialize, model)
+        if not isinstance(content, bytes | str):
+            cause = f"its `serialize` gave a {type(content).__name__}."
+            raise PluginError(cause, "Return bytes or text.", f"target '{self.name}'")
+        return content.encode() if isinstance(content, str) else content
+
     def _build(self, prepared: Prepared, lowered: LoweredModel, report: Report, verify: bool) -> Artifact:
-        model = self.finish(self.apply_model_transforms(self.write(lowered)))
+        model = self._step(self.finish, self.apply_model_transforms(self._step(self.write, lowered)))
+        if verify:
+            content = self._content(model)
+            if type(self).serialize is not BaseManager.serialize:
+                model = self._step(self.deserialize, content)
+            del content
         artifact = Artifact(self, model, prepared, lowered, report)
         if verify:
             is_cut = prepared.looped and prepared.example.inputs.batch_size > LOOPED_SAMPLES

@@ -25,6 +25,9 @@ class Registry:
         self.added: dict[str, list[tuple[Any, str]]] = {hook: [] for hook in _LISTS}
         self.failures: list[PluginError] = []
         home = manager.__module__
+        for name in _LISTS.values():
+            if not isinstance(listed := getattr(manager, name, ()), Sequence):
+                raise PluginError(f"its `{name}` is {listed!r}.", "Set it to a tuple or a list.", manager.__name__)
         for plugin in installed_plugins():
             is_home = False
             try:

@@ -73,17 +73,22 @@ class Site:
 
     def call(self, *tensors: Tensor) -> Any:
         """What the model computes here, given a tensor of real values for each argument that is not a constant."""
-        given, grids = iter(tensors), iter(self.input_grids)
+        given = iter(tensors)
+        args, kwargs = map_leaves(
+            lambda x: next(given) if isinstance(x, Tensor) and x.is_meta else x, (self.args, self.kwargs)
+        )
+        return self._call_with(args, kwargs)
 
-        def filled(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
-            x, grid = next(given) if x.is_meta else x, next(grids)
+    def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        grids = iter(self.input_grids)
+
+        def on_its_grid(x: Any) -> Any:
+            grid = next(grids) if isinstance(x, Tensor) else None
             return QuantTensor(x, grid) if grid is not None and isinstance(self.layer, QuantLayer) else x
 
         function = self.function if self.layer is None else self.layer
         assert function is not None
-        args, kwargs = map_leaves(filled, (self.args, self.kwargs))
+        args, kwargs = map_leaves(on_its_grid, (args, kwargs))
         return map_leaves(exact, function(*args, **kwargs))
 
     def __repr__(self) -> str:

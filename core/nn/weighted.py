@@ -139,7 +139,7 @@ class WeightedLayer(QuantLayer):
         if not (weight_grid.per_tensor or scale.shape == (outputs, *[1] * (max(self.weight.dim(), 2) - 1))):
             return None
         low, high = algebra.product_span(input_grid, weight_grid)
-        fan_in = self.weight.numel() // max(outputs, 1)
+        fan_in = int(self.weight.numel() // max(outputs, 1))  # sizes are tensors under `torch.jit.trace`
         scale = input_grid.scale.reshape(()) * scale.reshape(() if weight_grid.per_tensor else -1)
         return algebra.covering(scale, low * fan_in, high * fan_in, input_grid)
 

@@ -40,8 +40,7 @@ def check_target(name: str | type[BaseManager]) -> dict[str, str | None]:
     """
     manager = manager_for(name)
     outcomes: dict[str, str | None] = {}
-    idle = [each.__name__ for each in manager.handlers if each.forward is nn.Module.forward]
-    breaches, first_error = [f"\n- {handler} has no `forward`." for handler in idle], None
+    breaches, first_error = list[str](), None
     files: list[bytes] = [b""]
     with isolated(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore", UserWarning)  # they are about these networks
@@ -52,7 +51,8 @@ def check_target(name: str | type[BaseManager]) -> dict[str, str | None]:
                 outcomes[case.name] = _tried(manager, case, Path(folder), files)
             except Exception as error:
                 cause = error if isinstance(error, _Breach) else f"{type(error).__name__}: {error}"
-                breaches.append(f"\n- {case.name}: {str(cause).splitlines()[0]}")
+                own_remedy = f" {error.remedy}" if isinstance(error, PluginError) else ""
+                breaches.append(f"\n- {case.name}: {str(cause).splitlines()[0]}{own_remedy}")
                 first_error = first_error or error
     if not breaches and None not in outcomes.values():
         breaches = [f"\n- It refuses every network. The {case} because of {why}" for case, why in outcomes.items()][:1]

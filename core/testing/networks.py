@@ -31,7 +31,7 @@ def _weights(**options: Any) -> dict[str, Any]:
     return {"weight_quant": _exact(4, **options), "bias_quant": IntBias()}
 
 
-def _mlp(first: Any, hidden: Any, **weights: Any) -> nn.Module:
+def _mlp(first: Any, hidden: Any, **weights: Any) -> nn.Sequential:
     return nn.Sequential(
         qnn.QuantIdentity(first, return_quant_tensor=True),
         qnn.QuantLinear(6, 8, **weights),
@@ -46,6 +46,16 @@ def _signs() -> nn.Module:
         qnn.QuantLinear(6, 8, bias=False, weight_quant=Ternary(power_of_two=True)),
         qnn.QuantIdentity(Binary()),
         qnn.QuantLinear(8, 3, bias=False, weight_quant=Binary(power_of_two=True)),
+    )
+
+
+def _small_cnn() -> nn.Module:
+    return nn.Sequential(
+        qnn.QuantIdentity(_exact(8), return_quant_tensor=True),
+        qnn.QuantConv2d(2, 4, 3, stride=2, padding=1, **_weights(), return_quant_tensor=True),
+        qnn.QuantReLU(_exact(4), return_quant_tensor=True),
+        nn.Flatten(),
+        qnn.QuantLinear(36, 3, **_weights()),
     )
 
 
@@ -76,6 +86,22 @@ class _Shared(nn.Module):
         return {"first": self.layer(self.fine(left)), "second": self.layer(self.coarse(right))}
 
 
+class _Forked(nn.Module):
+    """A result with two readers, and outputs in another order than they are computed in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.entry, self.relu = (
+            kind(_exact(8), return_quant_tensor=True) for kind in (qnn.QuantIdentity, qnn.QuantReLU)
+        )
+        self.stem, self.left, self.right = (qnn.QuantLinear(6, 6, **_weights()) for _ in range(3))
+
+    def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.relu(self.stem(self.entry(input)))
+        first, second = self.left(x), self.right(x)
+        return second, first
+
+
 class _Residual(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -88,6 +114,10 @@ class _Residual(nn.Module):
         x = F.max_pool2d(torch.cat([x, self.side(x).relu()], 1), 2)
         result: Tensor = self.head(x.flatten(1))
         return result
+
+
+def _plain_cnn() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 3))
 
 
 def _pooled() -> nn.Module:
@@ -117,14 +147,20 @@ def cases() -> Iterator[Case]:
     yield Case("MLP with zero points", lambda: _mlp(_exact(8, symmetric=False), _exact(4), **_weights()), vector)
     yield Case("MLP that rounds down", lambda: _mlp(_exact(8), _exact(4, rounding="floor"), **_weights()), vector)
     yield Case("MLP of signs", _signs, vector)
-    yield Case("CNN", lambda: _cnn(padding=1), image)
+    yield Case("CNN", _small_cnn, image)
+    yield Case("CNN with a batch norm and scales for each channel", lambda: _cnn(padding=1), image)
     odd = {"padding": 2, "dilation": 2, "groups": 2, "padding_mode": "reflect"}
     yield Case("CNN with groups, dilation and reflection", lambda: _cnn(**odd), image)
     transposed = functools.partial(qnn.QuantConvTranspose2d, 2, 2, 3, 2, 1, 1, **_weights(per_channel=True))
     yield Case("CNN with a transposed convolution", lambda: _decoder(transposed()), image)
     yield Case("CNN with upsampling", lambda: _decoder(qnn.QuantUpsample(scale_factor=2)), image)
     yield Case("MLP with a learned width, dropout and QuantScaleBias", _rescaled, vector)
+    yield Case(
+        "MLP that ends in a torch layer", lambda: _mlp(_exact(8), _exact(4), **_weights()).append(nn.Tanh()), vector
+    )
+    yield Case("MLP with two heads", _Forked, vector)
     yield Case("layer called twice", _Shared, vector * 2)
     yield Case("float MLP", lambda: nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3)), vector, True)
+    yield Case("float CNN", _plain_cnn, image, True)
     yield Case("float residual network", _Residual, image, True)
     yield Case("float network with a pool and ReLU6", _pooled, image, True)

@@ -10,7 +10,7 @@ from torch import fx, nn
 from core._options import require, strict_keywords
 from core.backend import BaseManager
 from core.backend.report import raise_errors
-from core.errors import ConfigError, TraceError, UnsupportedError, warn
+from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, warn
 from core.graph.assembly import Program, assemble
 from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, example_call, unwrap
@@ -78,6 +78,8 @@ def quantize(
     for option, bits in (("weight_bits", weight_bits), ("act_bits", act_bits)):
         require_bits("quantize", option, bits)
     require(isinstance(quantize_batch_norm, bool), "quantize", "quantize_batch_norm", quantize_batch_norm, "a bool")
+    if not isinstance(manager.recipe, Recipe | None):
+        raise PluginError(f"its `recipe` is {manager.recipe!r}.", "Set it to a `Recipe(...)`.", manager.__name__)
     if manager.recipe is None:
         remedy = "Build the model from the layers of `core.nn`, or give the target's manager a `recipe`."
         raise UnsupportedError(f"target '{manager.name}' does not say how to quantize a float model.", remedy, name)

@@ -5,10 +5,13 @@ import json
 
 import pytest
 import torch
-from toy_target import Dense, Input, ToyManager
+from models import calibrated
+from toy_target import Dense, Input, ToyManager, mlp
 
 import core
 from core import UnsupportedError
+from core.backend import BaseHandler, Recipe
+from core.nn import QuantIdentity, QuantLinear, QuantReLU
 
 
 def require_plain(grid):
@@ -34,6 +37,11 @@ class CarefulDense(Dense):
 class Careful(ToyManager):
     handlers = (CarefulInput, CarefulDense)
 
+    def review(self, handlers):
+        for handler in handlers:
+            if len(handler.last_site.users) > 1:
+                handler.error("it has several readers.", "Use a Sequential.")
+
 
 def test_a_careful_target_passes():
     state = torch.get_rng_state()
@@ -48,7 +56,15 @@ class Stamped(Careful):
     stamps = itertools.count()
 
     def serialize(self, model):
-        return f"{model} {next(self.stamps)}".encode()
+        return f"{next(self.stamps)} {model}"
+
+    def deserialize(self, content):
+        return content.decode().partition(" ")[2]
+
+
+class Lossy(Stamped):
+    def serialize(self, model):
+        return f" {json.dumps(json.loads(model)[:-1])}"
 
 
 class Biased(Careful):
@@ -78,10 +94,19 @@ class Unsaved(Careful):
         (ToyManager, "MLP with zero points: its handlers take the network, and the export then fails"),
         (Biased, "- MLP: its handlers take the network"),
         (Stamped, "- MLP: two exports of one model give different files"),
-        (Unsaved, "- MLP: ZeroDivisionError"),
+        (Unsaved, "- MLP: PluginError: target 'toy': its `serialize` failed: ZeroDivisionError"),
+        (Lossy, "- MLP: its handlers take the network"),
+        (
+            type("Lenient", (Careful,), {"keeps": lambda *_: True}),
+            "ends in a torch layer: PluginError: target 'toy': its `write`",
+        ),
+        (
+            type("Chain", (Careful,), {"review": ToyManager.review}),
+            "- MLP with two heads: its handlers take the network",
+        ),
         (type("Terse", (Careful,), {"handlers": (Curt, CarefulDense)}), "without a layer, a message or a remedy"),
         (type("Broken", (Careful,), {"handlers": (CarefulInput, Crashing)}), "Crashing failed: KeyError"),
-        (type("Blank", (Careful,), {"serialize": lambda self, model: b""}), "- MLP: its saved file is empty"),
+        (type("Blank", (Careful,), {"serialize": lambda self, model: b""}), "Override `deserialize`"),
         (type("Idle", (Careful,), {"handlers": ()}), "It refuses every network"),
     ],
 )
@@ -99,3 +124,36 @@ def test_a_target_that_touches_the_callers_model_fails():
 
     with pytest.raises(core.PluginError, match="MLP: the caller's model or the random state has changed"):
         core.testing.check_target(Meddling)
+
+
+class Plain(BaseHandler):
+    """It has no `forward` of its own."""
+
+    handled_layer = [QuantIdentity, QuantLinear]  # noqa: RUF012
+
+    def prepare_for_export(self, site):
+        if site.next is not None and isinstance(site.next.layer, QuantReLU):
+            self.absorb(site.next)
+
+
+def test_a_handler_computes_as_the_model_does_by_default():
+    x = torch.randn(8, 6)
+    model = calibrated(mlp(), x)
+    script = type("Scripted", (ToyManager,), {"handlers": (Plain,)}).jit_trace(model, x[:2])
+    assert torch.equal(script(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"handlers": Plain}, "its `handlers` is <class"),
+        ({"recipe": Recipe}, "its `recipe` is <class"),
+        ({"write": lambda self, lowered: {}}, "a dict cannot be saved"),
+        ({"serialize": lambda self, model: [model]}, "its `serialize` gave a list"),
+    ],
+)
+def test_a_vendors_slip_is_named(members, words):
+    manager, x = type("Slip", (ToyManager,), members), torch.randn(8, 6)
+    verb = core.quantize if "recipe" in members else core.check
+    with pytest.raises(core.PluginError, match=words):
+        verb(mlp(), manager, x)

@@ -64,9 +64,6 @@ class ToyManager(BaseManager):
     handlers = (Input, Dense)
     dynamic_batch = True
 
-    def keeps(self, site):
-        return False
-
     def write(self, lowered):
         return json.dumps([handler.step for handler in lowered.handlers])
 

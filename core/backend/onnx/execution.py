@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from core.backend.placeholders import Placeholder
+from core.errors import VerificationError
 
 
 def feeds(model: onnx.ModelProto, inputs: Sequence[torch.Tensor]) -> dict[str, np.ndarray]:
@@ -21,6 +22,11 @@ def feeds(model: onnx.ModelProto, inputs: Sequence[torch.Tensor]) -> dict[str, n
 def run_nodes(model: onnx.ModelProto, inputs: Sequence[torch.Tensor], placeholders: Iterable[Placeholder]) -> list[Any]:
     """Standard operators run in onnx's reference implementation, and the others in their placeholders' bodies."""
     custom = {(each.domain, each.op_type): each for each in placeholders if each.domain}
+    known = custom.keys() | {(function.domain, function.name) for function in model.functions}
+    for node in model.graph.node:
+        if node.domain and not node.domain.startswith("ai.onnx") and (node.domain, node.op_type) not in known:
+            remedy = "List its placeholder in the manager's `placeholders`, or return it from `core_placeholders`."
+            raise VerificationError(f"nothing can run the node {node.domain}::{node.op_type}.", remedy)
     evaluator = ReferenceEvaluator(model, new_ops=[_operator(each) for each in custom.values()])
     return list(evaluator.run(None, feeds(model, inputs)))
 

@@ -22,6 +22,7 @@ from core.backend.onnx.exporter import export_graph, site_named_in, value_name
 from core.backend.placeholders import Placeholder
 from core.backend.preparation import Prepared
 from core.backend.report import Problem
+from core.backend.site import Site
 from core.errors import ConfigError, PluginError, UnsupportedError
 
 _OLDEST_OPSET = 18  # the exporter's own; asked for an older one, it writes this and does not say so
@@ -135,6 +136,13 @@ class ONNXBaseManager(BaseManager):
     def serialize(self, model: onnx.ModelProto) -> bytes:
         content: bytes = model.SerializeToString(deterministic=True)
         return content
+
+    def deserialize(self, content: bytes) -> onnx.ModelProto:
+        return onnx.load_model_from_string(content)
+
+    def keeps(self, site: Site) -> bool:
+        """By default all do, and torch's exporter writes them."""
+        return True
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
         """Executes the file node by node. Override this with the real consumer where one can be installed."""
