@@ -88,7 +88,7 @@ class QuantLayer(nn.Module, ABC):
 
     def _enter(self, x: Value) -> Value:
         """Notes the input's shape, and widens a 16-bit type."""
-        if not isinstance(x, Tensor | QuantTensor) or not x.dtype.is_floating_point:
+        if not isinstance(x, (Tensor, QuantTensor)) or not x.dtype.is_floating_point:  # torch 2.9 compiles no `|`
             given = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise ConfigError(f"the input is {given}.", "Pass a floating-point tensor, such as `x.float()`.", self)
         self.__dict__["_input_shape"] = exact(x).shape

@@ -81,7 +81,7 @@ class QuantCat(_MergeLayer):
         self.dim = dim
 
     def forward(self, tensors: Sequence[Value], dim: int | None = None) -> Value:  # type: ignore[override]
-        if not isinstance(tensors, list | tuple) or not tensors:
+        if not isinstance(tensors, (list, tuple)) or not tensors:
             raise ConfigError("it takes a list of tensors.", "Call it as `layer([a, b])`.", self)
         parts: list[Any] = [self._enter(x) for x in tensors]
         joined = torch.cat(parts, self.dim if dim is None else dim)

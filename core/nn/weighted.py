@@ -180,6 +180,8 @@ def _wide(x: Value) -> Tensor:
 
 def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     """A 16-bit product would give the next quantizer other codes than the hardware's."""
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    # torch 2.9 cannot compile the question whether a device has autocast.
+    has_autocast = device in ("cpu", "cuda") or (device != "meta" and torch.amp.is_autocast_available(device))
+    if has_autocast and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()

@@ -142,7 +142,7 @@ def _multiply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
         left, right = right, left
     if isinstance(right, Operand):
         return algebra.multiply(left.grid, right.grid)
-    return algebra.times(left.grid, right) if isinstance(right, int | float) and math.isfinite(right) else None
+    return algebra.times(left.grid, right) if isinstance(right, (int, float)) and math.isfinite(right) else None
 
 
 @_rule("neg negative __neg__")

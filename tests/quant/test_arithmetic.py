@@ -110,5 +110,6 @@ def test_the_scale_gradient_equals_that_of_the_unfused_formula(per_channel):
 @pytest.mark.parametrize("spec", [fixed(0.1, rounding="half_away"), Binary()])
 def test_fake_quantization_is_one_autograd_node(spec):
     x = torch.randn(4, requires_grad=True)
-    (before,) = [node for node, _ in QuantIdentity(spec)(x).grad_fn.next_functions if node is not None]
+    y = QuantIdentity(spec)(x)
+    (before,) = [node for node, _ in y.grad_fn.next_functions if node is not None]
     assert before.variable is x

@@ -75,14 +75,14 @@ def test_what_a_target_cannot_run_is_reported_by_layer():
     assert {problem.layer for problem in core.check(unchecked, "hls4ml").problems} == {"1", "2.layer_norm"}
 
 
-def test_split_tensors_keep_their_grid_and_float_layers_their_weights():
+def test_split_tensors_keep_their_grid_and_a_transposed_convolution_takes_its_norm():
     def forward(m, x):
         kept, changed = m.stem(x).relu().chunk(2, 1)
         return m.head(m.norm(m.up(m.branch(changed).relu())).relu()), kept
 
     layers = {"stem": nn.Conv2d(2, 8, 1), "branch": nn.Conv2d(4, 4, 1), "head": nn.Conv2d(4, 1, 1)}
     model, x = settled(Lambda(forward, up=nn.ConvTranspose2d(4, 4, 2, 2), norm=nn.BatchNorm2d(4), **layers)), images(32)
-    with pytest.warns(UserWarning, match="weights of up stay in float"):
-        result = core.quantize(model, "standard", x)
+    result = core.quantize(model, "standard", x)
+    assert (type(result.up), hasattr(result.norm, "weight")) == (core.nn.QuantConvTranspose2d, False)
     core.ptq.optimize(result, [x], progress=False)
     assert integer_kernels(core.export(result, "standard").model) == 3

@@ -50,7 +50,7 @@ def export_graph(lowered: LoweredModel, options: dict[str, Any], debug_markers: 
         options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
     try:
         with quiet("torch.onnx", "onnxscript"):
-            program = torch.onnx.export(_Exposed(lowered, debug_markers).eval(), inputs, dynamo=True, **options)
+            program = torch.onnx.export(_Exposed(lowered, debug_markers).eval(), (inputs,), dynamo=True, **options)
     except Exception as error:
         raise _explained(error, lowered) from error
     assert program is not None
@@ -69,7 +69,7 @@ class _Exposed(nn.Module):
         self.lowered = lowered
         self.debug_markers = debug_markers
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:  # torch 2.9 cannot guard `*inputs`
         run = Run(self.lowered, inputs)
         return (*run.outputs(), *(self._markers(run) if self.debug_markers else ()), *run.results().values())
 

@@ -13,7 +13,7 @@ from core_plugin_pyxir.formats import ACTIVATION
 
 
 def pair(value: Any) -> tuple[Any, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return values * 2 if len(values) == 1 else values
 
 
