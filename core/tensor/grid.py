@@ -60,13 +60,13 @@ class Grid:
     def min_code(self) -> int:
         if self.kind == "binary":
             return -1
-        return self.narrow - (1 << (self.bits - 1)) if self.signed else 0
+        return int(self.narrow) - 2 ** (self.bits - 1) if self.signed else 0
 
     @property
     def max_code(self) -> int:
         if self.kind == "binary":
             return 1
-        return (1 << (self.bits - 1)) - 1 if self.signed else (1 << self.bits) - 1 - self.narrow
+        return 2 ** (self.bits - 1) - 1 if self.signed else 2**self.bits - 1 - int(self.narrow)
 
     @property
     def per_tensor(self) -> bool:

@@ -75,10 +75,15 @@ def _relu(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return algebra.rectified(args[0].grid)
 
 
+def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name. torch 2.9 cannot compile a `zip` of unequal lengths."""
+    return {name: args[place] for place, name in enumerate(names[: len(args)])} | kwargs
+
+
 @_rule("dropout dropout1d dropout2d dropout3d")
 def _dropout(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Grid | None:
     """In training, a code stays or becomes that of zero, and the scale grows as the kept values do."""
-    options = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+    options = _named(("input", "p", "training"), args, kwargs)
     grid, share = _grid(args[0]), options.get("p", 0.5)
     if grid is None or not options.get("training", options.get("train", True)) or not share:
         return grid
@@ -101,7 +106,7 @@ for _dims in (1, 2, 3):
 
 @_rule("pad")
 def _pad(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Grid | None:
-    options = dict(zip(("input", "pad", "mode", "value"), args, strict=False)) | kwargs
+    options = _named(("input", "pad", "mode", "value"), args, kwargs)
     grid: Grid = args[0].grid
     fills = options.get("mode", "constant") == "constant"
     if fills and (options.get("value") or grid.kind == "binary"):

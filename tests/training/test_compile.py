@@ -136,6 +136,10 @@ def test_neither_an_early_evaluation_nor_another_warm_up_costs_a_compilation():
     assert counter.frame_count == 3
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"),
+    reason="this torch has no such setting",
+)
 def test_gradient_checkpointing_with_the_setting_that_the_docs_give():
     model, x = small(), images()
     core.calibrate(model, [x], progress=False)

@@ -84,7 +84,7 @@ def test_check_lists_what_the_target_refuses(model, capsys):
         ("my_nets:build missing.pt", 2, "no such file"),
         ("my_nets:build cut.pt", 2, "cut short"),
         ("my_nets:build whole.pt", 2, "Save `model.state_dict()`"),
-        ("my_nets:smooth net.pt", 2, "that of another model"),
+        ("my_nets:smooth net.pt", 2, "none of the model's entries"),
         ("my_nets:wide net.pt", 2, "saved with bits=4"),
         ("my_nets:build net.pt", 2, "Pass `--input-shape`"),
         ("my_nets:build net.pt --input-shape 1,5", 2, "Pass `--input-shape`"),
