@@ -60,13 +60,18 @@ class Grid:
     def min_code(self) -> int:
         if self.kind == "binary":
             return -1
-        return int(self.narrow) - 2 ** (self.bits - 1) if self.signed else 0
+        return int(self.narrow) - self._half_range if self.signed else 0
 
     @property
     def max_code(self) -> int:
         if self.kind == "binary":
             return 1
-        return 2 ** (self.bits - 1) - 1 if self.signed else 2**self.bits - 1 - int(self.narrow)
+        return self._half_range - 1 if self.signed else 2 * self._half_range - 1 - int(self.narrow)
+
+    @property
+    def _half_range(self) -> int:
+        half: int = 2 ** (self.bits - 1)  # torch 2.9 cannot compile a shift by a width that varies
+        return half
 
     @property
     def per_tensor(self) -> bool:

@@ -75,6 +75,12 @@ def test_placeholders_become_nodes_and_run_from_their_bodies(tmp_path):
     assert torch.equal(artifact.run(X), model(X))
 
 
+def test_a_placeholder_that_was_not_registered_is_named():
+    forgetful = type("Forgetful", (Acme,), {"placeholders": ()})
+    with pytest.raises(core.VerificationError, match=r"(?s)nothing can run the node acme::Snap.*`placeholders`"):
+        forgetful.export_onnx(network(), None, None, X)
+
+
 def test_options_reach_the_exporter():
     options = {"opset_version": 21, "input_names": ["pixels"], "output_names": ["logits"]}
     model = Acme.export_onnx(network(), None, None, X, keep_initializers_as_inputs=False, **options).model
