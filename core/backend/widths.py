@@ -13,7 +13,8 @@ from core.quant.sized import learning_bits
 
 def at_extreme_widths(model: nn.Module, ask: Callable[[nn.Module], Report]) -> Iterator[Problem]:
     """A warning for each error that `ask` reports on a copy with all free widths at their least, or their greatest."""
-    free = [path for path, each in learning_bits(unwrap(model)).items() if each.bit_growth.requires_grad]
+    learning = learning_bits(unwrap(model))
+    free = [path for path, each in learning.items() if each.bit_growth.requires_grad and not each.is_frozen]
     for limit in ("min_bits", "max_bits") if free else ():
         twin = eval_copy(model)
         for quantizer in map(learning_bits(twin).__getitem__, free):

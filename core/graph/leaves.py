@@ -13,10 +13,15 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def is_leaf(module: nn.Module, handled: tuple[type, ...]) -> bool:
-    """Quantized layers, layers that a target handles, and torch's own layers with nothing of these inside."""
+    """Quantized layers, layers that a target handles, and torch's own layers with nothing of these inside.
+
+    A subclass that gives one of torch's layers another `forward` is opened, unless it is handled itself.
+    """
     whole = (QuantLayer, Quantizer, *handled)
-    if isinstance(module, whole):
-        return True
+    for cls in whole:
+        is_torchs = cls.__module__.startswith("torch.nn.") and cls is not nn.Module
+        if isinstance(module, cls) and not (is_torchs and overrides_forward(module, cls)):
+            return True
     is_torch_layer = type(module).__module__.startswith("torch.nn.modules") and not isinstance(module, _CONTAINERS)
     return is_torch_layer and not any(isinstance(child, whole) for child in module.modules())
 

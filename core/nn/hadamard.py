@@ -1,5 +1,6 @@
 """A last layer whose weights are fixed signs (Hoffer, Hubara and Soudry, "Fix your classifier", 2018)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core._options import is_whole, require, strict_options
-from core.errors import ConfigError
+from core.errors import CheckpointError, ConfigError
 from core.nn.layer import Quant, QuantLayer, Value
 from core.nn.linear import QuantLinear
 from core.nn.weighted import without_autocast
 from core.quant import Binary, Fixed
 from core.quant.format import Role
+from core.quant.loading import is_readable
 from core.tensor.quant_tensor import exact
 
 
@@ -82,6 +84,15 @@ class HadamardClassifier(QuantLayer):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"
+
+    def _check_entries(self, state: Mapping[str, Any], prefix: str) -> None:
+        if is_readable(weight := state.get(prefix + "weight")) and not ((weight.abs() - 1).abs() < 1e-3).all():
+            cause = "the checkpoint's `weight` holds other values than 1 and -1, so it is another layer's."
+            raise CheckpointError(cause, "Leave that entry out, and pass `strict=False`.", prefix.rstrip(".") or self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._check_entries(state_dict, prefix)  # in a model without quantizers, nothing else does
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _role(self, slot: str) -> Role:
         channels = self.in_channels if slot == "input_quant" else self.out_channels

@@ -1,5 +1,6 @@
 """A quantized factor and offset for each channel: what hardware makes of a batch norm."""
 
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from core._options import is_whole, require, strict_options
-from core.errors import ConfigError
+from core.errors import ConfigError, warn
 from core.nn.layer import Quant
 from core.nn.weighted import INT8, WeightedLayer
+
+_TOLERATED_ERROR = 0.2  # of the result's root mean square
 
 
 class _ScaleBias(nn.Module):
@@ -25,6 +28,8 @@ class _ScaleBias(nn.Module):
 @strict_options
 class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
     """`x * weight + bias`, with a weight and a bias for each entry of dimension 1. It starts as the identity."""
+
+    _was_batch_norm = True  # a batch norm's `weight` and `bias` would load, and mean something else
 
     def __init__(
         self,
@@ -51,9 +56,17 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
 
     @classmethod
     def from_batch_norm(cls, norm: nn.Module, **options: Any) -> Self:
-        """A new layer that computes what `norm` does in eval mode, apart from rounding. `options` are its keywords."""
+        """A new layer that computes what `norm` does in eval mode, apart from rounding. `options` are its keywords.
+
+        It warns if the rounding of the gains ruins the result.
+        """
         require(isinstance(norm, _BatchNorm), cls.__name__, "norm", type(norm), "one of torch's batch norms")
         assert isinstance(norm, _BatchNorm)
+        if type(norm).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward) or "forward" in vars(norm):
+            cause = f"{type(norm).__name__} has a `forward` of its own, which would be lost."
+            raise ConfigError(cause, "Split it into a plain batch norm and the rest.", cls.__name__)
+        if any(map(nn.parameter.is_lazy, norm.buffers())):
+            raise ConfigError("the lazy batch norm has no size yet.", "Train it first.", cls.__name__)
         if norm.running_var is None or norm.running_mean is None:
             cause = "the batch norm takes its statistics from each batch, so no constants stand for it."
             raise ConfigError(cause, "Train it with `track_running_stats=True`.", cls.__name__)
@@ -64,7 +77,24 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
             gain, offset = affine_of(norm)
             layer.weight.copy_(gain).requires_grad_(norm.weight is None or norm.weight.requires_grad)
             layer.bias.copy_(offset).requires_grad_(norm.bias is None or norm.bias.requires_grad)
+        layer._warn_if_far_from(norm, cls.__name__)
         return layer
+
+    @torch.no_grad()
+    def _warn_if_far_from(self, norm: _BatchNorm, name: str) -> None:
+        """On inputs with the norm's statistics. A channel that hardly varies has a huge gain, which sets the scale."""
+        if self.weight_quant is None or not self.weight_quant.calibrated:
+            return
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
+        (gain, offset), mean, variance = affine_of(norm), norm.running_mean.cpu(), norm.running_var.cpu()
+        rounded = deepcopy(self.weight_quant).eval()(self._by_output(self.weight)).value.flatten().cpu()
+        error = ((rounded - gain).square() * (variance + mean.square())).sum()
+        share = float((error / (gain.square() * variance + (gain * mean + offset).square()).sum()).sqrt())
+        if share > _TOLERATED_ERROR:
+            sizes = f"The largest is {gain.abs().max():.3g}, and the median {gain.abs().median():.3g}."
+            remedy = "Give its `weight_quant` more bits or `per_channel=True`, or keep the batch norm."
+            warn(f"rounding the batch norm's gains changes its result by about {share:.0%}. {sizes}", remedy, name)
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)

@@ -41,9 +41,14 @@ class LearnedBits:
         require(holds, self, "initial", self.initial, f"a width from {self.min_bits} to {self.max_bits}")
 
 
-def width_at(bits: LearnedBits, growth: Tensor) -> Tensor:
-    """`initial * 4 ** growth` as a whole number within the limits. It suits the weights' learning rate."""
+def width_at(bits: LearnedBits, growth: Tensor, frozen: Tensor) -> Tensor:
+    """`initial * 4 ** growth` as a whole number within the limits. It suits the weights' learning rate.
+
+    `frozen` is (0, 0), or (1, the width that holds instead): an average of state_dicts keeps their ratio. `growth`
+    then gets a gradient of zero, since DistributedDataParallel waits for one.
+    """
     unrounded = int(bits.initial) * torch.exp2(2 * growth.reshape(()).clamp(-2, 2))
+    unrounded = torch.where(frozen[0] > 0, frozen[1] / frozen[0], unrounded)
     result: Tensor = _Limited.apply(unrounded, int(bits.min_bits), int(bits.max_bits))
     return result
 

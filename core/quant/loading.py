@@ -8,7 +8,7 @@ import contextvars
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -81,6 +81,27 @@ def looks_unfit(load: Load, optional: tuple[str, ...]) -> bool:
     return load.strict and any(key not in own or not key.startswith(optional) for key in own.keys() ^ load.state.keys())
 
 
+def refuse_misreadings(load: Load) -> None:
+    """Raises for entries that torch would take without a word, and that mean something else in the model."""
+    for path, module in load.model.named_modules():
+        prefix, name = f"{path}.".lstrip("."), path or type(module).__name__
+        if getattr(module, "_was_batch_norm", False) and prefix + "running_var" in load.state:
+            cause = "the checkpoint has a batch norm here, whose statistics the model has merged into weights."
+            raise CheckpointError(cause, "Load it into the float model, and quantize that.", name)
+        if check := getattr(type(module), "_check_entries", None):
+            check(module, load.state, prefix)
+        for key, parameter in module.named_parameters(recurse=False):
+            value = load.state.get(prefix + key)
+            if isinstance(value, Tensor) and parameter.is_floating_point() and not value.is_floating_point():
+                cause = f"the checkpoint's `{key}` is {value.dtype}: it holds codes, not real values."
+                raise CheckpointError(cause, "Load a file saved from `model.state_dict()`.", name)
+
+
+def is_readable(value: Any) -> TypeGuard[Tensor]:
+    """Whether it is a whole tensor with values. A sharded one is not."""
+    return type(value) in (Tensor, nn.Parameter) and not value.is_meta
+
+
 def _has_values(x: Tensor) -> bool:
     return not nn.parameter.is_lazy(x) and not x.is_meta
 
@@ -89,5 +110,6 @@ def _of_another_model(error: RuntimeError, name: str) -> CheckpointError:
     found = [line.strip() for line in str(error).splitlines()[1:] if line.strip()]
     shown = " ".join(line if len(line) <= 300 else f"{line[:300]}..." for line in found[:_SHOWN])
     more = f" {len(found) - _SHOWN} more entries do not fit." * (len(found) > _SHOWN)
-    remedy = "Build the model that was saved. To take only the entries that it has, pass `strict=False`."
+    leaving_out = "leave out those of another shape, and " * ("size mismatch" in str(error))
+    remedy = f"Build the model that was saved. To take only the entries that fit, {leaving_out}pass `strict=False`."
     return CheckpointError(f"the checkpoint is incomplete, or that of another model. {shown}{more}", remedy, name)

@@ -36,7 +36,7 @@ class TruncQuantizer(_NarrowingQuantizer):
     """Keeps the highest bits: an arithmetic shift to the right."""
 
     def description(self) -> dict[str, Any]:
-        return {"kind": "trunc", "bits": self._describe_bits(self.bits)}
+        return {"kind": "trunc"} | self._describe_bits(self.bits)
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         wide = self._integers(input_grid)

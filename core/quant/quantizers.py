@@ -49,7 +49,7 @@ class RuleQuantizer(SizedQuantizer):
 
     def description(self) -> dict[str, Any]:
         options = ("kind", "bits", "signed", "narrow", "symmetric", "power_of_two", "rounding", "channels")
-        described = {"bits": self._describe_bits(self.form.bits), "scale": self._describe_scale()}
+        described = self._describe_bits(self.form.bits) | {"scale": self._describe_scale()}
         return {option: getattr(self.form, option) for option in options} | described
 
     def learn_bits(self, bits: LearnedBits) -> None:
@@ -277,8 +277,9 @@ class TrackingQuantizer(RuleQuantizer):
     @torch.no_grad()
     def forget_scale(self) -> None:
         """A learned width stays."""
-        for tensor in (*self.buffers(), *([] if self.growth is None else [self.growth])):
-            tensor.zero_()
+        for tensor in (self._buffers["format"], self.scale, self.zero_point, self.steps, self.growth):
+            if tensor is not None:
+                tensor.zero_()
         self._has_scale = self._is_warm = False
         if start := self._given_start:
             self._start_from(*start.fit(self.scale[:, None], self.form))

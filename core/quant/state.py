@@ -4,13 +4,21 @@ import itertools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from core.errors import CheckpointError
-from core.quant.loading import Load, is_guarded, looks_unfit, running_load, undone_on_failure
+from core.quant.loading import (
+    Load,
+    is_guarded,
+    is_readable,
+    looks_unfit,
+    refuse_misreadings,
+    running_load,
+    undone_on_failure,
+)
 from core.quant.quantizer import Quantizer
 
 STATE_VERSION = 1
@@ -21,6 +29,8 @@ class SavedQuantizer(Quantizer):
 
     The description is JSON in a uint8 tensor, so that a `state_dict` holds tensors alone.
     """
+
+    _free_options: ClassVar[tuple[str, ...]] = ()  # those in the description that a checkpoint may differ in
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,10 +52,9 @@ class SavedQuantizer(Quantizer):
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={value}" for key, value in self.description().items() if value)
 
-    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
-        """Raises if `state` was saved by a quantizer of another format."""
+    def _saved_description(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any] | None:
         if prefix + "format" not in state:
-            return
+            return None
         name = prefix.rstrip(".") or type(self).__name__
         try:
             # Rounded, because an average of checkpoints makes floats of the bytes.
@@ -59,8 +68,17 @@ class SavedQuantizer(Quantizer):
         if version > STATE_VERSION:
             cause = f"the checkpoint has format version {version}, and this release reads up to {STATE_VERSION}."
             raise CheckpointError(cause, "Upgrade core-quant.", name)
-        own = self.description()
-        differing = [key for key in {**own, **saved} if saved.get(key) != own.get(key)]
+        return saved
+
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Raises if `state` was saved by a quantizer of another format, or by one that had diverged."""
+        own, name = self.description(), prefix.rstrip(".") or type(self).__name__
+        saved = self._saved_description(state, prefix) or own
+        for key in (*self._parameters, *self._buffers):
+            if is_readable(value := state.get(prefix + key)) and not value.isfinite().all():
+                cause = f"the checkpoint's `{key}` holds NaN or infinity."
+                raise CheckpointError(cause, "Training had diverged: go back to an earlier checkpoint.", name)
+        differing = [key for key in own | saved if saved.get(key) != own.get(key) and key not in self._free_options]
         if differing:
             theirs, ours = (", ".join(f"{key}={side.get(key)}" for key in differing) for side in (saved, own))
             raise CheckpointError(
@@ -92,6 +110,8 @@ class SavedQuantizer(Quantizer):
             if not load.strict and not self.calibrated:  # it has nothing to lose, and nothing to miss
                 return
         self.check_state(state_dict, prefix)
+        if strict and prefix + "format" not in state_dict:
+            missing_keys.append(prefix + "format")
         own = {**state_dict, prefix + "format": self._buffers.get("format")}
         own = {key: value for key, value in own.items() if value is not None}
         super()._load_from_state_dict(own, prefix, local_metadata, strict, missing_keys, *others)
@@ -136,6 +156,7 @@ def check_checkpoint(caller: nn.Module, *hook_arguments: Any) -> None:
 def _check(load: Load, quantizers: Mapping[str, SavedQuantizer]) -> None:
     for path, quantizer in quantizers.items():
         quantizer.check_state(load.state, f"{path}.".lstrip("."))
+    refuse_misreadings(load)
     own = tuple(f"{path}." for path in quantizers)
     if not is_guarded() and looks_unfit(load, () if any(key.startswith(own) for key in load.state) else own):
         with undone_on_failure(load.model, type(load.model).__name__):

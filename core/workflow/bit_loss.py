@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from core._options import require
 from core.backend.preparation import copy_with_example, prepare
 from core.backend.site import Site
 from core.errors import ConfigError
@@ -45,7 +46,8 @@ class BitWidthLoss:
 
     def __init__(self, model: nn.Module, example: Any = None) -> None:
         model = unwrap(model)
-        self._name, self._learning = type(model).__name__, list(learning_bits(model).values())
+        self._model, self._name = model, type(model).__name__
+        self._learning = list(learning_bits(model).values())
         if not self._learning:
             raise ConfigError("none of its bit widths is learned.", "Use specs as `Int(LearnedBits(8))`.", self._name)
         with isolated():
@@ -67,12 +69,15 @@ class BitWidthLoss:
         """The mean of input bits x weight bits over all multiplications: `summary`'s bit operations for each."""
         return self._mean("operations")
 
-    def freeze(self) -> None:
-        """Stops training the widths, so that the weights can settle on the final ones."""
-        for quantizer in self._learning:
-            quantizer.bit_growth.requires_grad_(False).grad = None
+    def freeze(self, frozen: bool = True) -> None:
+        """Holds the widths, so that the weights can settle on the final ones. The model's checkpoints keep that."""
+        require(isinstance(frozen, bool), "freeze", "frozen", frozen, "True or False")
+        for quantizer in learning_bits(self._model).values():
+            quantizer.freeze(frozen)
 
     def _mean(self, kind: str) -> Tensor:
+        if list(learning_bits(self._model).values()) != self._learning:
+            raise ConfigError("its quantizers were replaced after the loss was built.", "Build a new one.", self._name)
         terms = self._terms[kind]
         if not any(width.sources for _, widths in terms for width in widths):
             raise ConfigError(f"no learned width bears on its {kind}.", "Leave out this loss.", self._name)

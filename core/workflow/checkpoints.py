@@ -1,11 +1,13 @@
 """Loads a checkpoint whole, or not at all."""
 
+import contextlib
 import os
 import pickle
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,8 +23,13 @@ _NESTED = ("state_dict", "model_state_dict", "model", "net")  # where training s
 _WRAPPERS = ("module.", "_orig_mod.", "model.")  # the prefixes of DDP, torch.compile and Lightning
 
 
+class Skipped(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 @strict_keywords
-def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], *, strict: bool = True) -> None:
+def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], *, strict: bool = True) -> Skipped:
     """Loads in place, so that an optimizer built earlier keeps training. After any error the model is as it was.
 
     Args:
@@ -30,6 +37,9 @@ def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], 
         checkpoint: A `state_dict`, or the path of one in safetensors' format or torch's, which is read with
             `weights_only=True`. It may be nested under a key such as `state_dict`, and have a wrapper's prefix.
         strict: Whether the checkpoint must have all the model's entries, and no others. The float twin's passes.
+
+    Returns:
+        `missing_keys` and `unexpected_keys`, as from `load_state_dict`.
 
     Raises:
         ConfigError: It is damaged or incomplete, or comes from another model or a newer release.
@@ -46,6 +56,9 @@ def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], 
     require_whole(model)
     name = str(checkpoint) if is_path else type(model).__name__
     own, aliases = model.state_dict(keep_vars=True), dict[str, str]()
+    if any(isinstance(x, torch.Tensor) and x.is_meta for x in own.values()):
+        remedy = "Call `model.to_empty(device=...)` first."
+        raise ConfigError("it is on the meta device, which holds no values.", remedy, type(model).__name__)
     state = _entries(_read(Path(name), aliases) if is_path else checkpoint, name)
     version_notes = getattr(state, "_metadata", None)
     entries = {alias: state[key] for alias, key in aliases.items() if key in state} | dict(state)
@@ -60,7 +73,7 @@ def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], 
     ordered: Any = OrderedDict(entries)
     ordered._metadata = version_notes
     with undone_on_failure(model, name):
-        model.load_state_dict(ordered, strict)
+        return Skipped(*model.load_state_dict(ordered, strict))
 
 
 def _read(path: Path, aliases: dict[str, str]) -> Any:
@@ -73,17 +86,36 @@ def _read(path: Path, aliases: dict[str, str]) -> Any:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         if not is_safetensors:
+            _test_checksums(path)
             return torch.load(path, "cpu", weights_only=True)
         with safe_open(path, "pt") as tensors:
             aliases.update(tensors.metadata() or {})
             return {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
     except pickle.UnpicklingError as error:
-        cause = "it is damaged, or holds more than tensors. Loading such a file could run code."
-        remedy = "Save `model.state_dict()`, with no model or other object beside it."
-        raise CheckpointError(cause, remedy, str(path)) from error
+        raise _not_tensors_alone(path) from error
     except Exception as error:
-        cause = f"it cannot be read, and may be cut short ({type(error).__name__})."
+        cause = f"it cannot be read, and may be cut short or damaged ({type(error).__name__})."
         raise CheckpointError(cause, "Copy or save it again.", str(path)) from error
+
+
+def _test_checksums(path: Path) -> None:
+    """torch writes them, unless told not to, but does not read them."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(each.CRC for each in archive.infolist()) and (damaged := archive.testzip()):
+                raise zipfile.BadZipFile(damaged)
+
+
+def _not_tensors_alone(path: Path) -> CheckpointError:
+    cause = "it is damaged, or holds more than tensors."
+    with contextlib.suppress(Exception):  # it does not read torch's older format
+        if found := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
+            cause = f"it holds more than tensors ({', '.join(found[:3])}), and loading that could run code."
+    remedy = (
+        "Save `model.state_dict()`, with no model or other object beside it. If you trust this file, "
+        "`torch.load(path, weights_only=False)` opens it."
+    )
+    return CheckpointError(cause, remedy, str(path))
 
 
 def _entries(state: Any, name: str) -> Mapping[str, Any]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -134,9 +136,7 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
         size_bits=_size(layer, {"weight": weight, "bias": bias}, uncounted),
         products=products,
         bit_operations=products * _bits(source) * _bits(grid_of(weight)),
-        accumulator_bits=_accumulator_bits(source, _by_output(site, weight), bias, site.output_grid)
-        if products
-        else None,
+        accumulator_bits=_accumulator_bits(site, _by_output(site, weight), bias) if products else None,
     )
 
 
@@ -219,15 +219,28 @@ def _bits(grid: Grid | None) -> int:
     return FLOAT_BITS if grid is None else grid.bits
 
 
-def _accumulator_bits(source: Grid | None, weight: Any, bias: Any, result: Grid | None) -> int | None:
+def _summed_together(layer: Any, steps: Tensor) -> Iterator[Tensor]:
+    """The weights that meet in one sum, by output. In a transposed convolution, the stride deals them out."""
+    if not getattr(layer, "transposed", False):
+        yield steps.flatten(1)
+        return
+    periods = [stride // math.gcd(stride, gap) for stride, gap in zip(layer.stride, layer.dilation, strict=True)]
+    for starts in itertools.product(*map(range, periods)):
+        taps: Any = [slice(start, None, period) for start, period in zip(starts, periods, strict=True)]
+        yield steps[:, :, *taps].flatten(1)
+
+
+def _accumulator_bits(site: Site, weight: Any, bias: Any) -> int | None:
     """In float64, since the sums of two 32-bit formats pass int64."""
+    source, result = site.input_grids[0], site.output_grid
     if source is None or not source.per_tensor or not isinstance(weight, QuantTensor):
         return None
-    steps = (weight.codes().double() - weight.zero_point).flatten(1)
+    parts = list(_summed_together(site.layer, weight.codes().double() - weight.zero_point))
     zero = 0 if source.zero_point is None else int(source.zero_point)
     low, high = float(source.min_code - zero), float(source.max_code - zero)
-    up, down = steps.clamp(min=0).sum(1), steps.clamp(max=0).sum(1)
-    sums = torch.stack([low * up + high * down, high * up + low * down])
+    up = torch.stack([steps.clamp(min=0).sum(1) for steps in parts])
+    down = torch.stack([steps.clamp(max=0).sum(1) for steps in parts])
+    sums = torch.cat([low * up + high * down, high * up + low * down])
     if isinstance(bias, QuantTensor) and result is not None:  # its step is the finer of the products' and the bias's
         step = result.scale.flatten().double()
         sums = sums * (source.scale.reshape(()) * weight.scale.flatten() / step).round()

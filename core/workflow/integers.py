@@ -1,5 +1,6 @@
 """Saves a model's integers, for code or hardware of the user's own."""
 
+import inspect
 import itertools
 import json
 import math
@@ -110,7 +111,17 @@ def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx
         if _is_tensor(tensor) and not name.startswith(quantizers):
             file.add(f"{key}.{name}", tensor)
     options = {name: x for name, x in vars(layer).items() if _is_option(name, x)}
-    return described | {"type": type(layer).__name__, "options": _as_json(options)}
+    return described | {"type": type(layer).__name__, "options": _as_json(options | _options_of_call(site, layer))}
+
+
+def _options_of_call(site: Site, layer: nn.Module) -> dict[str, Any]:
+    """They overrule the layer's, as a `dim` for QuantCat or an `output_size` for a transposed convolution does."""
+    given = inspect.signature(layer.forward).bind(*site.args, **site.kwargs).arguments
+    options = {name: x for name, x in given.items() if leaves(x) and _is_option(name, x)}
+    if isinstance(layer, nn.modules.conv._ConvTransposeNd) and "output_size" in options:
+        geometry: Any = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
+        options["output_padding"] = layer._output_padding(given["input"], list(options["output_size"]), *geometry)
+    return options
 
 
 def _numbered(name: str, index: int) -> str:

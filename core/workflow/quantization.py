@@ -23,21 +23,22 @@ from core.graph.rewrites.functional import convert_functions
 from core.graph.rewrites.placement import Placement
 from core.graph.rewrites.weights import convert_weighted
 from core.graph.tracing import checked_program, skeleton_copy
-from core.nn import QuantLayer
+from core.nn import HadamardClassifier, QuantLayer, QuantScaleBias
 from core.nn.conversion import tie_of
 from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
 from core.ptq.calibration import calibrating
 from core.ptq.transaction import quantizers_of
-from core.quant import LearnedBits, Quantizer, Recipe
+from core.quant import Int, LearnedBits, Quantizer, Recipe
 from core.quant.quantizers import BiasQuantizer, RuleQuantizer
-from core.quant.specs import require_bits
+from core.quant.specs import Spec, require_bits
 from core.tensor.quant_tensor import grid_of
 from core.workflow.catalog import manager_for
 from core.workflow.overrides import assign, chosen_slots
 
 # Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
 _MAX_PRODUCT_BITS = 24
+_MIN_GAIN_BITS = 8
 _HOW_TO_APPLY = (
     "Here, make a change of layers in the float model, with torch's own, and a change of formats through `overrides`. "
     "With `check=False` you get the model, and printing it shows the names."
@@ -67,7 +68,8 @@ def quantize(
         act_bits: That of all activations, the input included.
         overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
         fold_batch_norm: Whether to fold. None leaves it to the target.
-        quantize_batch_norm: Whether each batch norm that is not folded becomes a `QuantScaleBias`.
+        quantize_batch_norm: Whether each batch norm that is not folded becomes a `QuantScaleBias`, whose gains get
+            8 bits at least.
         check: Whether to ask the target about each layer, and raise its errors. `core.check` also rehearses the export.
 
     Raises:
@@ -83,16 +85,16 @@ def quantize(
     if manager.recipe is None:
         remedy = "Build the model from the layers of `core.nn`, or give the target's manager a `recipe`."
         raise UnsupportedError(f"target '{manager.name}' does not say how to quantize a float model.", remedy, name)
-    recipe = manager.recipe
+    recipe = attrs.evolve(manager.recipe, quantize_inputs_of=(*manager.recipe.quantize_inputs_of, HadamardClassifier))
     if fold_batch_norm is not None:
         recipe = attrs.evolve(recipe, fold_batch_norm=fold_batch_norm)
     for path, module in unwrap(model).named_modules():
-        if isinstance(module, QuantLayer | Quantizer):
+        if isinstance(module, QuantLayer | Quantizer) and not isinstance(module, HadamardClassifier):  # no float twin
             raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", path or name)
     with isolated():
         model = with_open_attention(model)
         editor = Editor(_program(model, example), skeleton_copy(model))
-        _convert(editor, recipe, quantize_batch_norm)
+        norms = _convert(editor, recipe, quantize_batch_norm)
         widths = [bits if isinstance(bits, LearnedBits) else int(bits) for bits in (weight_bits, act_bits)]
         result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides)
         remember_inputs(result, Inputs.bind(result, *example_call(example)))
@@ -105,6 +107,9 @@ def quantize(
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
+    for path, module in result.named_modules():
+        if isinstance(module, QuantScaleBias):
+            module._warn_if_far_from(norms[module], path)
     return result
 
 
@@ -118,17 +123,25 @@ def _program(model: nn.Module, example: Any) -> Program:
         return program
 
 
-def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> None:
+def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[QuantScaleBias, Any]:
+    """Gives the batch norm behind each QuantScaleBias."""
     convert_weighted(editor)
     convert_functions(editor, fixes_windows=recipe.replace is not None)
     if recipe.fold_batch_norm:
         fold_batch_norms(editor)
-    if quantize_batch_norm:
-        convert_batch_norms(editor)
+    norms = convert_batch_norms(editor) if quantize_batch_norm else {}
     if recipe.activate_early:
         activate_early(editor)
     if recipe.replace is not None:
         replace_layers(editor, recipe.replace)
+    return norms
+
+
+def _gain_spec(recipe: Recipe, bits: int | LearnedBits) -> Spec:
+    """Gains are few, and each weighs on a whole channel. A float scale for each would leave it as it is."""
+    spec = recipe.weight_spec(max(bits, _MIN_GAIN_BITS) if isinstance(bits, int) else bits)
+    assert isinstance(spec, Int)
+    return attrs.evolve(spec, per_channel=spec.per_channel and spec.power_of_two)
 
 
 def _with_quantizers(
@@ -141,7 +154,8 @@ def _with_quantizers(
         raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
     shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
     for layer in layers:
-        layer.weight_quant = shared.get(tie_of(layer), recipe.weight_spec(weight_bits))  # type: ignore[assignment]
+        spec = _gain_spec(recipe, weight_bits) if isinstance(layer, QuantScaleBias) else recipe.weight_spec(weight_bits)
+        layer.weight_quant = shared.get(tie_of(layer), spec)  # type: ignore[assignment]
         layer.bias_quant = None if layer.bias is None else recipe.bias  # type: ignore[assignment]
         shared[tie_of(layer)] = layer.weight_quant
     placement = Placement(editor, recipe, act_bits)

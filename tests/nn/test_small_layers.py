@@ -57,6 +57,8 @@ def test_per_channel_activations_around_it():
         (lambda: QuantScaleBias(0), "num_features"),
         (lambda: QuantScaleBias.from_batch_norm(nn.LayerNorm(3)), "one of torch's batch norms"),
         (lambda: QuantScaleBias.from_batch_norm(nn.BatchNorm1d(3, track_running_stats=False)), "from each batch"),
+        (lambda: QuantScaleBias.from_batch_norm(nn.LazyBatchNorm2d()), "no size yet"),
+        (lambda: QuantScaleBias.from_batch_norm(type("Both", (nn.BatchNorm2d,), {"forward": abs})(2)), "of its own"),
         (lambda: QuantUpsample(), "either `size` or `scale_factor`"),
         (lambda: QuantUpsample(scale_factor=2, mode="closest"), "one of nearest"),
         (lambda: QuantDropout(1.5), "a share from 0 to 1"),
@@ -80,6 +82,33 @@ def test_quantize_turns_the_batch_norms_that_it_cannot_fold(method):
     assert [type(result[i]) for i in (0, 3, 5)] == [QuantScaleBias, nn.Identity, QuantScaleBias]
     assert result[5].quant_bias().is_valid
     assert (result(x) - model(x)).std() < 0.02 * model(x).std()
+
+
+@pytest.mark.parametrize("target", ["standard", "qonnx"])
+def test_quantize_rounds_the_gains_on_one_scale_and_8_bits_at_least(target):
+    model = nn.Sequential(trained_norm(), nn.Conv2d(3, 3, 1)).eval()
+    result = core.quantize(model, target, torch.randn(2, 3, 4, 4), weight_bits=2, quantize_batch_norm=True)
+    gains = result[0].quant_weight()
+    assert (gains.bit_width, gains.scale.numel(), result[1].quant_weight().bit_width) == (8, 1, 2)
+
+
+def test_a_dead_channel_that_wipes_out_the_other_gains_is_reported():
+    norm, x = nn.BatchNorm2d(4).eval(), torch.randn(8, 4, 2, 2) * torch.tensor([0, 1, 1.4, 2]).view(4, 1, 1)
+    norm.running_var.copy_(torch.tensor([0, 1, 2, 4]))
+    with pytest.warns(UserWarning, match="by about 100%. The largest is 316"):
+        QuantScaleBias.from_batch_norm(norm)
+    with pytest.warns(UserWarning, match="^0: rounding the batch norm's gains"):
+        core.quantize(nn.Sequential(norm), "standard", x, quantize_batch_norm=True)
+    mended = QuantScaleBias.from_batch_norm(norm, weight_quant=Int(8, per_channel=True, power_of_two=True))
+    torch.testing.assert_close(mended(x), norm(x), rtol=0.01, atol=0)
+
+
+def test_quantize_keeps_a_classifier_and_rounds_its_input():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), HadamardClassifier(8, 3)).eval(), torch.randn(64, 4)
+    result = core.quantize(model, "standard", x)
+    core.calibrate(result, [x], progress=False)
+    assert core.summary(result).layers[-1].input == "uint8"
+    assert (result(x) - model(x)).abs().mean() < 0.02
 
 
 def test_quantize_warns_of_a_batch_norm_that_has_no_constants():

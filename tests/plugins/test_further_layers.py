@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from models import Lambda
 from torch import nn
 
 import core
@@ -96,6 +97,21 @@ def test_each_way_of_upsampling(target):
     modes += [{"mode": "bilinear", "align_corners": True}]
     got, expected, _ = in_file(Resizes(*[size | mode for size in sizes for mode in modes]), target, (2, 3, 6))
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
+
+
+class Doubled(nn.Upsample):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("target", GENERAL)
+def test_nearest_pixels_on_a_border_are_those_that_torch_picks(target):
+    model = Resizes({"size": (32, 46)}, {"size": (16, 14 * 41)}, {"size": (21, 7), "mode": "nearest-exact"})
+    model.layers.extend([nn.Upsample(32), Doubled(46), Lambda(lambda _, x: nn.functional.interpolate(x, (16, 32)))])
+    model.layers.append(nn.Upsample(scale_factor=(2, 3)))
+    got, expected, artifact = in_file(model, target, (1, 14, 14))
+    assert torch.equal(got, expected)
+    assert [node.op_type for node in artifact.model.graph.node].count("Resize") == 1
 
 
 @pytest.mark.parametrize("target", GENERAL)

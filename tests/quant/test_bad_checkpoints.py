@@ -1,8 +1,10 @@
 """A checkpoint that does not fit gets a clear error, and leaves the model as it was."""
 
 import copy
+import functools
 import json
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -49,7 +51,18 @@ def without_a_quantizer(state):
     return {key: value for key, value in state.items() if not key.startswith(prefix)}
 
 
+def changed(build, ending, change):
+    """A state_dict whose last entry with this ending is changed, or dropped for None."""
+    state = used(build()).state_dict()
+    key = [key for key in state if key.endswith(ending)][-1]
+    value = change(state.pop(key))
+    return state if value is None else state | {key: value}
+
+
 FAULTS = {
+    "no format": (lambda build: changed(build, "weight_quant.format", lambda x: None), "Missing key.*format"),
+    "diverged": (lambda build: changed(build, ".scale", lambda x: x * torch.nan), "`scale` holds NaN"),
+    "codes": (lambda build: changed(build, ".weight", lambda x: x.to(torch.int8)), "holds codes"),
     "cut short": (lambda build: dict(list(used(build()).state_dict().items())[:-3]), "incomplete.*Missing key"),
     "a quantizer less": (lambda build: without_a_quantizer(used(build()).state_dict()), "incomplete.*Missing key"),
     "another shape": (lambda build: used(build(3)).state_dict(), "(size mismatch for 4.weight|with channels=3)"),
@@ -129,3 +142,47 @@ def test_a_module_that_renames_its_keys_still_loads():
     model[2].register_load_state_dict_pre_hook(rename)
     model.load_state_dict({key.replace("2.weight", "2.gamma"): x for key, x in source.state_dict().items()})
     assert torch.equal(model(X), source(X))
+
+
+def test_a_flipped_bit_is_found(tmp_path):
+    model, state, path = used(by_hand()), used(by_hand()).state_dict(), tmp_path / "file.pt"
+    torch.save(state, path)
+    content = bytearray(path.read_bytes())
+    content[content.index(state["1.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    assert_refused(model, lambda: core.load_checkpoint(model, path), "damaged")
+
+
+def test_an_object_beside_the_tensors_is_named(tmp_path):
+    model, path = used(by_hand()), tmp_path / "file.pt"
+    torch.save({"state_dict": model.state_dict(), "accuracy": np.float64(0.9)}, path)
+    assert_refused(model, lambda: core.load_checkpoint(model, path), r"more than tensors \(numpy")
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("options", [{}, {"fold_batch_norm": False, "quantize_batch_norm": True}])
+def test_a_float_checkpoint_is_refused_where_batch_norms_became_weights(options, strict):
+    source = used(floats())
+    model = used(core.quantize(source, "standard", X, check=False, **options).train())
+    for load in (core.load_checkpoint, nn.Module.load_state_dict):
+        call = functools.partial(load, model, source.state_dict(), strict=strict)
+        assert_refused(model, call, "has a batch norm here")
+
+
+def test_a_classifier_takes_only_signs():
+    model = used(nn.Sequential(qnn.QuantLinear(4, 4), qnn.HadamardClassifier(4, 2)))
+    state = model.state_dict() | {"1.weight": torch.randn(2, 4)}
+    state["0.bias"] = torch.zeros(4)
+    assert_refused(model, lambda: model.load_state_dict(state), "other values than 1 and -1")
+
+
+def test_what_a_lenient_load_skips_is_returned():
+    model = used(by_hand())
+    state = {key: x for key, x in model.state_dict().items() if key != "4.bias"} | {"5.weight": X}
+    skipped = core.load_checkpoint(model, state, strict=False)
+    assert (skipped.missing_keys, skipped.unexpected_keys) == (["4.bias"], ["5.weight"])
+
+
+def test_a_model_without_memory_is_refused():
+    with pytest.raises(core.ConfigError, match=r"(?s)meta device.*to_empty"):
+        core.load_checkpoint(by_hand().to("meta"), by_hand().state_dict())

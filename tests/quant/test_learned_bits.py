@@ -121,11 +121,51 @@ def test_frozen_widths_stand_still_under_an_earlier_optimizer():
     (model(x).sum() + loss.weights()).backward()
     optimizer.step()
     loss.freeze()
-    before = model[1].weight_quant.bit_growth.clone()
-    model(x).sum().backward()
-    optimizer.step()
-    assert before != 0
-    assert model[1].weight_quant.bit_growth == before
+    before = loss.weights().item()
+    for _ in range(10):  # its momentum moves the parameter on
+        optimizer.zero_grad()
+        (model(x).sum() + loss.weights()).backward()
+        optimizer.step()
+    assert model[1].weight_quant.bit_growth.grad == 0  # not None, for DistributedDataParallel
+    assert model[1].weight_quant.bit_growth.abs() > 0.3
+    assert loss.weights() == before
+    loss.freeze(False)
+    assert loss.weights() == before
+    assert torch.autograd.grad(loss.weights(), model[1].weight_quant.bit_growth)[0] > 0
+
+
+def test_freezing_outlasts_a_checkpoint_an_average_and_calibration():
+    model, x = network(), torch.randn(3, 1, 6, 6)
+    set_width(model[1].weight_quant, 3)
+    earlier = copy.deepcopy(model.state_dict())
+    core.BitWidthLoss(model, x).freeze()
+    average = {key: 0.9 * earlier[key] + 0.1 * value for key, value in model.state_dict().items()}
+    for state in (model.state_dict(), average):
+        resumed = network()
+        resumed.load_state_dict(state)
+        core.ptq.optimize(resumed, [x], progress=False)
+        set_width(resumed[1].weight_quant, 7)
+        assert resumed[1].quant_weight().bit_width == 3
+
+
+def test_a_checkpoint_loads_under_other_limits():
+    def layer(**limits):
+        return qnn.QuantLinear(4, 4, weight_quant=Int(LearnedBits(6, **limits)))
+
+    saved, wider, tighter = layer(), layer(max_bits=10), layer(min_bits=4)
+    set_width(saved.weight_quant, 3)
+    wider.load_state_dict(saved.state_dict())
+    with pytest.warns(UserWarning, match="saved at 3 bits, and the model's limits make that 4"):
+        tighter.load_state_dict(saved.state_dict())
+    assert [each.quant_weight().bit_width for each in (wider, tighter)] == [3, 4]
+
+
+def test_the_loss_notices_a_replaced_quantizer():
+    model = network()
+    loss = core.BitWidthLoss(model, torch.randn(3, 1, 6, 6))
+    model[1].weight_quant = Int(LearnedBits(8))
+    with pytest.raises(core.ConfigError, match="replaced after the loss was built"):
+        loss.weights()
 
 
 def test_a_truncation_learns_its_width():
@@ -148,7 +188,7 @@ def test_the_widths_are_saved_and_loaded():
     for twin in (fresh, copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert torch.equal(twin(x), model(x))
         assert "now 3 bits" in repr(twin[1])
-    with pytest.raises(core.ConfigError, match=r"saved with bits=learned from 6 within 2\.\.8"):
+    with pytest.raises(core.ConfigError, match="saved with scale=learned, learned_bits=True"):
         network(6).load_state_dict(model.state_dict())
     fresh.load_state_dict({key: value for key, value in model.state_dict().items() if "_quant." not in key})
     assert fresh[1].quant_weight().bit_width == 6

@@ -119,3 +119,15 @@ def test_failures_leave_no_file_and_inexact_sums_are_announced(tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.warns(UserWarning, match=r"^0.output: its codes pass 2\*\*22"):
         core.save_integers(nn.Sequential(QuantIdentity(fixed(1e-7, 32))), x, path)
+
+
+def test_the_options_are_those_of_the_call(tmp_path):
+    def forward(m, x):
+        y = m.up(x, output_size=(12, 11))
+        return m.cat([y, y], 3)
+
+    model = Lambda(forward, up=core.nn.QuantConvTranspose2d(2, 2, 3, 2, 1), cat=core.nn.QuantCat())
+    core.save_integers(model, torch.randn(1, 2, 6, 6), tmp_path / "file")
+    with safe_open(tmp_path / "file", "np") as file:
+        up, cat = json.loads(file.metadata()["core-quant"])["calls"]
+    assert (up["options"]["output_padding"], cat["options"]["dim"]) == ([1, 0], 3)

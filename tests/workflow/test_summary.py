@@ -9,7 +9,7 @@ from torch.nn.utils import prune
 
 import core
 from core.nn import QuantConv2d, QuantIdentity, QuantLayer, QuantLinear, QuantReLU
-from core.quant import Binary, Int, IntBias
+from core.quant import Binary, Fixed, Int, IntBias
 
 
 @pytest.fixture(autouse=True)
@@ -103,3 +103,12 @@ def test_names_stay_text():
     found = core.summary(model, torch.randn(1, 4))
     assert "<b>[red]" in str(found)
     assert "&lt;b&gt;[red]</td>" in found._repr_html_()
+
+
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), [(4, 4, 1), (3, 2, 1), (2, 3, 1), (4, 2, 2), (5, 4, 2)])
+def test_the_accumulator_of_a_transposed_convolution_holds_its_worst_sum_and_no_more(kernel, stride, dilation):
+    formats = {"input_quant": Int(8, signed=False, scale=Fixed(1.0)), "weight_quant": Int(8, scale=Fixed(1.0))}
+    layer = core.nn.QuantConvTranspose2d(4, 1, kernel, stride, bias=False, dilation=dilation, **formats)
+    layer.weight.data.random_(0, 128)
+    x = torch.full((1, 4, 9, 9), 255.0)
+    assert core.summary(layer, x).layers[-1].accumulator_bits == int(layer(x).detach().max()).bit_length() + 1

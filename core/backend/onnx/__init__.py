@@ -5,6 +5,7 @@ from core.backend.onnx.debug import DebugMarker, ONNXDebugHook, enable_debug
 from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
 from core.backend.onnx.manager import ONNXBaseManager
 from core.backend.onnx.transforms import move_domain_attributes_into_domain
+from core.backend.onnx.upsampling import UpsampleHandler
 
 __all__ = [
     "DebugMarker",
@@ -14,6 +15,7 @@ __all__ = [
     "ONNXBaseHandler",
     "ONNXBaseManager",
     "ONNXDebugHook",
+    "UpsampleHandler",
     "enable_debug",
     "move_domain_attributes_into_domain",
     "ops",

@@ -20,11 +20,13 @@ def fold_batch_norms(editor: Editor) -> None:
                 editor.graph.erase_node(call)
             rest = Scope() if norm._modules else nn.Identity()  # so that its neighbours keep their indices
             rest._modules.update(norm._modules)
+            vars(rest)["_was_batch_norm"] = True  # so that the float model's checkpoint is refused
             editor.swap(norm, rest)
 
 
-def convert_batch_norms(editor: Editor) -> None:
-    """One that needs its batch, or whose tensors the model also reads, stays as it is."""
+def convert_batch_norms(editor: Editor) -> dict[QuantScaleBias, _BatchNorm]:
+    """Gives each new layer's norm. One that needs its batch, or whose tensors the model also reads, stays as it is."""
+    made = {}
     for node in editor.nodes():
         norm = editor.layer(node)
         if not isinstance(norm, _BatchNorm) or node.meta.get("only"):
@@ -34,7 +36,10 @@ def convert_batch_norms(editor: Editor) -> None:
             continue
         for call in editor.calls(norm):
             call.args, call.kwargs = (*call.args, *call.kwargs.values()), {}
-        editor.swap(norm, QuantScaleBias.from_batch_norm(norm, weight_quant=None))
+        layer = QuantScaleBias.from_batch_norm(norm, weight_quant=None)
+        editor.swap(norm, layer)
+        made[layer] = norm
+    return made
 
 
 def _always_trains(editor: Editor, norm: _BatchNorm) -> bool:

@@ -1,5 +1,6 @@
 """The handlers of the `qonnx` target."""
 
+from core.backend.onnx import UpsampleHandler
 from core_plugin_qonnx.handlers.activation import ActivationHandler
 from core_plugin_qonnx.handlers.matrix import (
     ConvHandler,
@@ -10,7 +11,7 @@ from core_plugin_qonnx.handlers.matrix import (
 )
 from core_plugin_qonnx.handlers.merge import AddHandler, CatHandler
 from core_plugin_qonnx.handlers.pooling import AvgPoolHandler, MaxPoolHandler
-from core_plugin_qonnx.handlers.selection import DropoutHandler, UpsampleHandler
+from core_plugin_qonnx.handlers.selection import DropoutHandler
 
 HANDLERS = (
     ActivationHandler,

@@ -1,11 +1,11 @@
 """The handlers of the `standard` target."""
 
+from core.backend.onnx import UpsampleHandler
 from core_plugin_standard.handlers.elementwise import (
     ActivationHandler,
     AddHandler,
     CatHandler,
     DropoutHandler,
-    UpsampleHandler,
 )
 from core_plugin_standard.handlers.floating import ConvTransposeHandler, HadamardHandler, ScaleBiasHandler
 from core_plugin_standard.handlers.matrix import Conv1dHandler, Conv2dHandler, LinearHandler

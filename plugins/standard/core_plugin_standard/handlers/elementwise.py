@@ -1,4 +1,4 @@
-"""Activations, add, cat, dropout and upsampling."""
+"""Activations, add, cat and dropout."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,6 @@ from core.nn import (
     QuantReLU,
     QuantSigmoid,
     QuantTanh,
-    QuantUpsample,
 )
 from core_plugin_standard.storage import Codes, Spelled, fits_uint8
 
@@ -63,14 +62,3 @@ class CatHandler(ONNXBaseHandler):
 
 class DropoutHandler(NoOpHandler):
     handled_layer = QuantDropout
-
-
-class UpsampleHandler(ONNXBaseHandler):
-    handled_layer = QuantUpsample
-
-    def prepare_for_export(self, site: Site) -> None:
-        assert isinstance(site.layer, QuantUpsample)
-        self.layer = site.layer
-
-    def symbolic_execution(self, x: Tensor) -> Tensor:
-        return nn.Upsample.forward(self.layer, x)

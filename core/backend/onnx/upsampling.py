@@ -1,0 +1,48 @@
+"""Writes upsampling so that every consumer picks the pixels that torch does."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from core.backend.onnx.handlers import ONNXBaseHandler
+from core.backend.site import Site
+from core.graph.signatures import named_arguments
+from core.nn import QuantUpsample
+
+
+class UpsampleHandler(ONNXBaseHandler):
+    """Writes a Resize, or a Gather for each dimension where the nearest modes do not simply repeat each value.
+
+    There, a pixel can lie on the border between two, and each consumer's float arithmetic takes its own side.
+    """
+
+    handled_layer = (QuantUpsample, nn.Upsample, F.interpolate)
+
+    def prepare_for_export(self, site: Site) -> None:
+        given: Any = vars(site.layer) if site.layer else named_arguments(F.interpolate, site.args, site.kwargs)
+        sizes = site.input_shapes[0][2:] if given.get("mode", "nearest").startswith("nearest") else ()
+        picks = [_picked(site, dim) for dim in range(2, 2 + len(sizes))] if site.constants[0] is None else []
+        repeats = (torch.arange(size).repeat_interleave(len(x) // size) for x, size in zip(picks, sizes, strict=False))
+        if not all(map(torch.equal, picks, repeats)):
+            for dim, indices in enumerate(picks, 2):
+                self.register_buffer(f"indices_{dim}", indices)
+
+    def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
+        x: Tensor = args[0] if args else kwargs["input"]
+        if not self._buffers:
+            layer: Any = self.site.layer
+            result: Tensor = F.interpolate(*args, **kwargs) if layer is None else nn.Upsample.forward(layer, x)
+            return result
+        for dim, indices in enumerate(self.buffers(), 2):
+            x = x.index_select(dim, indices)
+        return x
+
+
+def _picked(site: Site, dim: int) -> Tensor:
+    """For each place of the result along `dim`, the input's place that it comes from."""
+    shape = site.input_shapes[0]
+    places = torch.arange(shape[dim], dtype=torch.float32).view(-1, *[1] * (len(shape) - dim - 1))
+    result: Tensor = site.call(places.expand(shape).contiguous())
+    return result.movedim(dim, -1)[(0,) * (len(shape) - 1)].long()
