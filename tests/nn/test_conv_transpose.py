@@ -119,4 +119,4 @@ def test_summary_counts_its_products_and_its_sums():
     layer.weight.data.fill_(1.0)
     (row,) = core.summary(layer, torch.rand(1, 4, 3, 3)).layers
     assert (row.products, row.size_bits) == (4 * 9 * 2 * 4, 32 * 4)
-    assert row.accumulator_bits == (15 * 7 * 16).bit_length() + 1
+    assert row.accumulator_bits == (15 * 7 * 4).bit_length() + 1  # at this stride, one tap of each channel

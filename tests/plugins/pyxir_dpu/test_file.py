@@ -72,7 +72,7 @@ def test_the_same_model_gives_the_same_bytes(network, v2):
     assert core.export(network[0], "dpuv2", verify=False).model.SerializeToString() == v2.model.SerializeToString()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore:.*torch.jit.*:FutureWarning")
 def test_torchscript_gives_the_outputs_after_save_and_load():
     model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.LeakyReLU(0.1), classifier()).eval(), images(32)
     result, file = ready(model, x, "dpuv1"), io.BytesIO()
