@@ -211,6 +211,7 @@ def test_batches_that_the_cache_cannot_pause_give_the_same_result():
 
 def live_bytes():
     tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
+    tensors = filter(torch._C._has_storage, tensors)  # torch 2.9 leaves some without
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
 
 
