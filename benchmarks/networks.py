@@ -1,9 +1,9 @@
-"""The networks whose training is timed, each from any library's layers."""
+"""The networks that are timed. Those for training are built from any library's layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 BITS = 4
 
@@ -56,3 +56,33 @@ NETWORKS = {
     "Depthwise": (depthwise, (16, 3, 64, 64)),
     "One activation": (activation, (4_000_000,)),
 }
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU(inplace=True)
+        shrinking = (nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+        self.downsample = nn.Sequential(*shrinking) if stride > 1 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        y += x if self.downsample is None else self.downsample(x)
+        return self.relu(y)
+
+
+def resnet18() -> nn.Module:
+    """In float, as He et al. (2015) give it for ImageNet."""
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    for inputs, outputs in ((64, 64), (64, 128), (128, 256), (256, 512)):
+        model.extend([BasicBlock(inputs, outputs), BasicBlock(outputs, outputs)])
+    return model.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)])
+
+
+def tiny_cnn() -> nn.Module:
+    """In float, for 1x8x8 images."""
+    features = nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(128, 10))
