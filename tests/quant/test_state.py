@@ -1,14 +1,12 @@
 import copy
 import io
 import json
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import torch.utils.checkpoint
 from models import calibrated, cnn, images, po2
-from stored import decoder, network, quantized
 from torch import nn
 
 import core
@@ -198,38 +196,3 @@ def test_a_moving_average_of_the_model_can_be_evaluated():
     average = torch.optim.swa_utils.AveragedModel(model)
     average.update_parameters(train(model, [x]))
     assert torch.equal(average.eval()(x), model.eval()(x))
-
-
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("checkpoints/v*")), ids=lambda path: path.name)
-def test_files_of_every_format_version_still_open(folder):
-    expected = safetensors.torch.load_file(folder / "expected.safetensors")
-    model = network()
-    model.load_state_dict(safetensors.torch.load_file(folder / "state.safetensors"))
-    for opened in (model, torch.load(folder / "model.pt", weights_only=False)):
-        torch.testing.assert_close(opened.eval()(expected["input"]), expected["output"])
-        opened.train()(expected["input"]).sum().backward()
-
-
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("checkpoints/v*")), ids=lambda path: path.name)
-def test_quantized_float_models_of_every_format_version_still_open(folder):
-    x = safetensors.torch.load_file(folder / "expected.safetensors")["input"]
-    saved, model = torch.load(folder / "quantized.pt", weights_only=False), quantized()
-    model.load_state_dict(saved["state"])
-    for opened in (model, saved["model"]):
-        torch.testing.assert_close(opened(x).scores, saved["output"])
-        opened.train()(x[:3]).scores.sum().backward()
-
-
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("checkpoints/v*")), ids=lambda path: path.name)
-def test_learned_widths_of_every_format_version_still_open(folder):
-    saved, model = torch.load(folder / "decoder.pt", weights_only=False), decoder().eval()
-    model.load_state_dict(saved["state"])
-    for opened in (model, saved["model"]):
-        torch.testing.assert_close(opened(saved["input"]), saved["output"])
-        assert opened[1].quant_weight().bit_width < 5
-        opened.train()(saved["input"]).sum().backward()
-
-
-def test_the_current_format_version_has_stored_files():
-    version = json.loads(bytes(QuantReLU().state_dict()["act_quant.format"].tolist()))["version"]
-    assert (Path(__file__).parent / f"checkpoints/v{version}/model.pt").exists()

@@ -1,5 +1,9 @@
-"""The network whose files are kept for each format version. `python stored.py FOLDER` writes a new version's."""
+"""The networks whose files are kept for each format version. `python stored.py FOLDER` writes a new version's."""
 
+import importlib
+import inspect
+import json
+import pkgutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,6 +11,8 @@ from types import SimpleNamespace
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from fingerprints import fingerprint
+from float_networks import Block, settled
 from random_networks import Branches
 from torch import nn
 
@@ -105,6 +111,66 @@ def write_decoder(folder):
     torch.save(saved, folder / "decoder.pt")
 
 
+TARGETS = ("standard", "finn", "qonnx", "hls4ml", "dpuv1", "dpuv2")
+# The target and the options of each file whose fingerprint is kept.
+EXPORTS = {target: (target, {}) for target in TARGETS} | {
+    "standard, qoperator": ("standard", {"form": "qoperator"}),
+    "standard, one batch size": ("standard", {"dynamic_batch": False}),
+    "finn, integer input": ("finn", {"integer_input": True}),
+    "dpuv2, codes": ("dpuv2", {"weights": "codes"}),
+}
+
+
+def residual():
+    """A float network that every target takes. Do not change it."""
+    stem = nn.Conv2d(2, 4, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)
+    return settled(nn.Sequential(*stem, Block(4, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)))
+
+
+def residual_for(target):
+    return core.quantize(residual(), target, torch.randn(1, 2, 8, 8), check=False)
+
+
+def with_quantized_layers():
+    return core.quantize_layers(residual(), weight_quant=Int(4, per_channel=True), input_quant=Int(8), exclude="0")
+
+
+def write_residuals(folder):
+    """The network for each target and from `quantize_layers`, the fingerprints of its files, and its integers."""
+    torch.manual_seed(0)
+    models = {target: residual_for(target) for target in TARGETS} | {"layers": with_quantized_layers()}
+    x = torch.randn(8, 2, 8, 8)
+    for name, model in models.items():
+        core.calibrate(model, [x], progress=False)
+        saved = {"model": model, "state": model.state_dict(), "input": x, "output": model(x).detach()}
+        torch.save(saved, folder / f"residual_{name}.pt")
+    files = {name: core.export(models[target], target, x[:1], **options) for name, (target, options) in EXPORTS.items()}
+    hashes = {name: fingerprint(artifact.model) for name, artifact in files.items()}
+    (folder / "fingerprints.json").write_text(json.dumps(hashes, indent=2) + "\n")
+    core.save_integers(models["dpuv2"], x[:2], folder / "integers.safetensors")
+
+
+def write_pickled_names(folder):
+    """Each class that a model can hold, and the functions that its graph or its hooks can name."""
+    modules = [
+        *(f"core.nn.{each.name}" for each in pkgutil.iter_modules(core.nn.__path__)),
+        *(
+            f"core.quant.{name}"
+            for name in ("format", "quantizers", "scale_rules", "learned_bits", "narrowing", "specs")
+        ),
+        *("core.tensor.grid", "core.tensor.quant_tensor", "core.function.autograd_ste_ops", "core.workflow.bit_loss"),
+        *("core.graph.module", "core.graph.runtime", "core.graph.scripted", "core.backend.onnx.debug"),
+        *("core.quant.recipe", "core_plugin_pyxir.constraints", "core_plugin_pyxir.layers"),
+    ]
+    names = ["core.graph.module:_blank", "core.quant.state:check_checkpoint"]
+    for module in modules:
+        for name, value in vars(importlib.import_module(module)).items():
+            is_named = inspect.isclass(value) or (inspect.isfunction(value) and module == "core.graph.runtime")
+            if is_named and value.__module__ == module and not inspect.isabstract(value):
+                names.append(f"{module}:{name}")
+    (folder / "pickled_names.txt").write_text("\n".join(sorted(names)) + "\n")
+
+
 def write(folder):
     torch.manual_seed(0)
     model, x = network(), torch.randn(4, 1, 6, 6)
@@ -122,6 +188,8 @@ def write(folder):
     write_quantized(folder)
     write_for_dpu(folder)
     write_decoder(folder)
+    write_residuals(folder)
+    write_pickled_names(folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,105 @@
+"""What users stored with a release opens and computes the same, and exports to the same files."""
+
+import importlib.util
+import json
+import pickletools
+import pkgutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from fingerprints import fingerprint
+from stored import EXPORTS, TARGETS, decoder, network, quantized, residual_for, with_quantized_layers
+
+import core
+from core.nn import QuantReLU
+
+STORED = Path(__file__).parent / "stored"
+each_version = pytest.mark.parametrize("folder", sorted(STORED.glob("v*")), ids=lambda path: path.name)
+
+
+def opened_residual(folder, name):
+    return torch.load(folder / f"residual_{name}.pt", weights_only=False)
+
+
+@each_version
+def test_files_of_every_format_version_still_open(folder):
+    expected = safetensors.torch.load_file(folder / "expected.safetensors")
+    model = network()
+    model.load_state_dict(safetensors.torch.load_file(folder / "state.safetensors"))
+    for opened in (model, torch.load(folder / "model.pt", weights_only=False)):
+        torch.testing.assert_close(opened.eval()(expected["input"]), expected["output"])
+        opened.train()(expected["input"]).sum().backward()
+
+
+@each_version
+def test_quantized_float_models_of_every_format_version_still_open(folder):
+    x = safetensors.torch.load_file(folder / "expected.safetensors")["input"]
+    saved, model = torch.load(folder / "quantized.pt", weights_only=False), quantized()
+    model.load_state_dict(saved["state"])
+    for opened in (model, saved["model"]):
+        torch.testing.assert_close(opened(x).scores, saved["output"])
+        opened.train()(x[:3]).scores.sum().backward()
+
+
+@each_version
+def test_learned_widths_of_every_format_version_still_open(folder):
+    saved, model = torch.load(folder / "decoder.pt", weights_only=False), decoder().eval()
+    model.load_state_dict(saved["state"])
+    for opened in (model, saved["model"]):
+        torch.testing.assert_close(opened(saved["input"]), saved["output"])
+        assert opened[1].quant_weight().bit_width < 5
+        opened.train()(saved["input"]).sum().backward()
+
+
+def test_the_current_format_version_has_stored_files():
+    version = json.loads(bytes(QuantReLU().state_dict()["act_quant.format"].tolist()))["version"]
+    assert (STORED / f"v{version}/model.pt").exists()
+
+
+@each_version
+@pytest.mark.parametrize("name", [*TARGETS, "layers"])
+def test_residual_networks_still_open_and_load(folder, name):
+    saved, model = opened_residual(folder, name), with_quantized_layers() if name == "layers" else residual_for(name)
+    model.load_state_dict(saved["state"])
+    for opened in (model, saved["model"]):
+        torch.testing.assert_close(opened(saved["input"]), saved["output"])
+        opened.train()(saved["input"]).sum().backward()
+
+
+@each_version
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_stored_model_exports_to_the_same_file(folder, name):
+    target, options = EXPORTS[name]
+    saved = opened_residual(folder, target)
+    file = core.export(saved["model"], target, saved["input"][:1], **options).model
+    assert fingerprint(file) == json.loads((folder / "fingerprints.json").read_text())[name]
+
+
+@each_version
+def test_a_stored_model_gives_the_same_integers(folder, tmp_path):
+    saved = opened_residual(folder, "dpuv2")
+    core.save_integers(saved["model"], saved["input"][:2], tmp_path / "integers.safetensors")
+    assert (tmp_path / "integers.safetensors").read_bytes() == (folder / "integers.safetensors").read_bytes()
+
+
+@each_version
+def test_every_name_that_a_pickle_can_hold_resolves(folder):
+    names = (folder / "pickled_names.txt").read_text().split()
+    for name in names:
+        pkgutil.resolve_name(name)
+    for path in folder.glob("*.pt"):
+        with zipfile.ZipFile(path) as archive:
+            content = archive.read(next(each for each in archive.namelist() if each.endswith("data.pkl")))
+        used = {name.replace(" ", ":") for op, name, _ in pickletools.genops(content) if op.name == "GLOBAL"}
+        assert {name for name in used if name.startswith("core")} <= set(names)
+
+
+@each_version
+def test_the_tutorials_plugin_as_released_still_conforms(folder):
+    spec = importlib.util.spec_from_file_location("released_acme", folder / "acme_target.py")
+    plugin = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(plugin)
+    assert list(core.testing.check_target(plugin.AcmeManager).values()).count(None) >= 4
