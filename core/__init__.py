@@ -22,19 +22,17 @@ if TYPE_CHECKING:
     from core.backend.report import Problem, Report
     from core.backend.verification import Verification
     from core.ptq import calibrate
-    from core.workflow import (
-        BitWidthLoss,
-        check,
-        export,
-        load_checkpoint,
-        quantize,
-        quantize_layers,
-        save_integers,
-        summary,
-        targets,
-        verify,
-        write_report,
-    )
+    from core.workflow.bit_loss import BitWidthLoss
+    from core.workflow.check import check
+    from core.workflow.export import export
+    from core.workflow.load_checkpoint import load_checkpoint
+    from core.workflow.quantize import quantize
+    from core.workflow.quantize_layers import quantize_layers
+    from core.workflow.save_integers import save_integers
+    from core.workflow.summary import summary
+    from core.workflow.targets import targets
+    from core.workflow.verify import verify
+    from core.workflow.write_report import write_report
 
 __all__ = [
     "Artifact",
@@ -76,6 +74,7 @@ __all__ = [
 _PACKAGES = ("backend", "graph", "ptq", "testing")
 _HOMES = {
     "Artifact": "backend.artifact",
+    "BitWidthLoss": "workflow.bit_loss",
     "Problem": "backend.report",
     "Report": "backend.report",
     "Verification": "backend.verification",
@@ -87,7 +86,7 @@ if not TYPE_CHECKING:  # a type checker would take any name for valid
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'core' has no attribute {name!r}")
-        module = importlib.import_module(f"core.{name if name in _PACKAGES else _HOMES.get(name, 'workflow')}")
+        module = importlib.import_module(f"core.{name if name in _PACKAGES else _HOMES.get(name, 'workflow.' + name)}")
         globals()[name] = module if name in _PACKAGES else getattr(module, name)
         return globals()[name]
 

@@ -5,7 +5,7 @@ from core.backend.hooks import hookimpl
 from core.backend.lowered import LoweredModel
 from core.backend.manager import BaseManager
 from core.backend.placeholders import placeholder
-from core.backend.site import Site
+from core.graph.sites.site import Site
 from core.quant import Recipe
 
 __all__ = ["BaseHandler", "BaseManager", "LoweredModel", "Recipe", "Site", "hookimpl", "placeholder"]

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from core.backend.files import PathLike, write_whole
+from core._files import PathLike, write_whole
 from core.backend.lowered import LoweredModel
-from core.backend.preparation import Prepared, prepare
 from core.backend.report import Report
-from core.backend.verification import Verification, verify_file
+from core.backend.verification.outputs import Verification, verify_file
 from core.errors import ConfigError, CoreError, VerificationError
 from core.graph.inputs import Inputs, Tree
 from core.graph.isolation import eval_copy, isolated
+from core.graph.sites.preparation import Prepared, prepare
 from core.ptq.batches import each_batch
 
 if TYPE_CHECKING:

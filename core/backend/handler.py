@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 from torch import nn
 
 from core.backend.report import Problem
-from core.backend.site import Site
 from core.errors import PluginError
-from core.graph.recorder import run
+from core.graph.recording.recorder import run
+from core.graph.sites.site import Site
 
 
 class BaseHandler(nn.Module, ABC):

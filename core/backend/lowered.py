@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from core.backend.handler import BaseHandler
-from core.backend.site import Site
 from core.errors import CoreError, UnsupportedError
-from core.graph.execution import Values, arguments, evaluate, execute, output_nodes
 from core.graph.inputs import unique
-from core.graph.tracer import Trace
+from core.graph.recording.execution import Values, arguments, evaluate, execute, output_nodes
+from core.graph.recording.trace import Trace
+from core.graph.sites.site import Site
 
 
 class LoweredModel(nn.Module):

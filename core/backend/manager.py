@@ -10,23 +10,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from core._files import PathLike, require_writable
 from core._options import reject_unknown, require
 from core.backend.artifact import Artifact
-from core.backend.files import PathLike, require_writable
 from core.backend.handler import BaseHandler
 from core.backend.lowered import LoweredModel, Structured
-from core.backend.lowering import build_handlers
-from core.backend.preparation import Prepared, copy_with_example, prepare, require_calibration
+from core.backend.matching import build_handlers
 from core.backend.registry import Registry
 from core.backend.report import Problem, Report, raise_errors
-from core.backend.samples import LOOPED_SAMPLES, sample_batches
-from core.backend.site import Site
-from core.backend.verification import noise_warnings
+from core.backend.verification.outputs import noise_warnings
+from core.backend.verification.samples import LOOPED_SAMPLES, sample_batches
 from core.backend.widths import at_extreme_widths
 from core.errors import ConfigError, CoreError, PluginError, warn
-from core.graph.examples import Example
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
+from core.graph.sites.examples import Example
+from core.graph.sites.preparation import Prepared, copy_with_example, prepare, require_calibration
+from core.graph.sites.site import Site
 from core.ptq.transaction import quantizers_of
 from core.quant import Quantizer, Recipe
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from core.backend.discovery import Plugin, installed_plugins
 from core.backend.handler import BaseHandler, handled_by
-from core.backend.site import Site
 from core.errors import PluginError
+from core.graph.sites.site import Site
 
 _LISTS = {"core_handlers": "handlers", "core_placeholders": "placeholders", "core_transforms": "model_transforms"}
 

@@ -7,8 +7,7 @@ from torch import nn
 from core.backend.report import Problem, Report
 from core.graph.inputs import unwrap
 from core.graph.isolation import eval_copy
-from core.quant.learned_bits import growth_for
-from core.quant.sized import learning_bits
+from core.quant.learned_bits import growth_for, learning_bits
 
 
 def at_extreme_widths(model: nn.Module, ask: Callable[[nn.Module], Report]) -> Iterator[Problem]:

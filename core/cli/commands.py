@@ -15,11 +15,13 @@ import attrs
 import torch
 from torch import nn
 
-from core import workflow
-from core.backend.files import require_writable
+from core._files import require_writable
 from core.cli.loading import built
 from core.errors import ConfigError, CoreError, TraceError, UnsupportedError, VerificationError
-from core.workflow.catalog import manager_for
+from core.workflow.check import check
+from core.workflow.export import export
+from core.workflow.load_checkpoint import load_checkpoint
+from core.workflow.targets import manager_for, targets
 
 OK, REFUSED, MISTAKE, MISMATCH, INTERRUPTED = 0, 1, 2, 3, 130
 _CODES = "exit codes: 0 done, 1 the target cannot run the model, 2 a mistake in the call, 3 verification failed"
@@ -73,13 +75,13 @@ def _failure(error: CoreError) -> Outcome:
 
 
 def _targets(given: argparse.Namespace) -> Outcome:
-    found = {name: (manager.__doc__ or "").partition("\n")[0] for name, manager in workflow.targets().items()}
+    found = {name: (manager.__doc__ or "").partition("\n")[0] for name, manager in targets().items()}
     lines = [f"{name:{max(map(len, found))}}  {description}" for name, description in found.items()]
     return Outcome(OK, "\n".join(lines) or "No target is installed.", {"targets": found})
 
 
 def _check(given: argparse.Namespace) -> Outcome:
-    report = workflow.check(_model(given), given.target, _example(given), **dict(given.option))
+    report = check(_model(given), given.target, _example(given), **dict(given.option))
     problems = [attrs.asdict(problem) for problem in report.problems]
     return Outcome(OK if report.ok else REFUSED, str(report), {"target": given.target, "problems": problems})
 
@@ -88,7 +90,7 @@ def _export(given: argparse.Namespace) -> Outcome:
     require_writable(given.output)
     if given.checkpoint is not None and given.output.resolve() == given.checkpoint.resolve():
         raise ConfigError("the file would replace the checkpoint.", "Choose another `--output`.", str(given.output))
-    artifact = workflow.export(_model(given), given.target, _example(given), given.output, **dict(given.option))
+    artifact = export(_model(given), given.target, _example(given), given.output, **dict(given.option))
     report, match = artifact.report, artifact.verification
     assert match is not None
     fields = {
@@ -104,7 +106,7 @@ def _model(given: argparse.Namespace) -> nn.Module:
     manager_for(given.target)  # a misspelt name should not wait for the model
     model = built(given.factory)
     if given.checkpoint is not None:
-        workflow.load_checkpoint(model, given.checkpoint)
+        load_checkpoint(model, given.checkpoint)
     return model
 
 

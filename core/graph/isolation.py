@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from core.errors import ConfigError
 from core.graph.closures import Rebinder
 from core.graph.inputs import unwrap
-from core.quant.ranks import require_whole
+from core.quant.distributed import require_whole
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import exact, is_quant_tensor
 

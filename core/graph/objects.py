@@ -39,3 +39,10 @@ def template_of(value: Any) -> tuple[tuple[Any, list[Any]], list[Any]]:
     live = {id(x): x for x in contents(value) if isinstance(x, Tensor | QuantTensor | Wrapper)}
     stand_ins = {key: torch.empty(0) for key in live}
     return (copy.deepcopy(value, dict(stand_ins)), list(stand_ins.values())), list(live.values())
+
+
+class Opaque:
+    """Keeps fx, and walks over arguments, from looking inside a value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value

@@ -8,12 +8,12 @@ from torch import nn
 
 from core._options import require, strict_keywords
 from core.errors import CalibrationError, warn
-from core.graph.examples import remember_inputs
 from core.graph.inputs import Inputs, unwrap
+from core.graph.sites.examples import remember_inputs
 from core.ptq.batches import calls, count_of, progress_bar, running
 from core.ptq.headroom import Headroom
 from core.ptq.transaction import quantizers_of, transaction
-from core.quant import Quantizer, ranks
+from core.quant import Quantizer, distributed
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule, as_rule
 
@@ -41,8 +41,8 @@ def calibrate(
     """
     require(isinstance(across_ranks, bool), "calibrate", "across_ranks", across_ranks, "True or False")
     wrapped, model, rule = model, unwrap(model), checked_rule(scale, "calibrate")
-    groups = ranks.groups_within(wrapped) if across_ranks else []
-    with ranks.resharding(model), transaction(model), ranks.resharding(model):
+    groups = distributed.groups_within(wrapped) if across_ranks else []
+    with distributed.resharding(model), transaction(model), distributed.resharding(model):
         set_scales(model, calls(model, batches), rule, progress, count_of(batches), groups)
 
 
@@ -64,7 +64,7 @@ def set_scales(
     with (
         progress_bar(stream, "Calibrating", "batch", progress, count) as bar,
         calibrating(quantizers_of(model), rule, groups),
-        ranks.resharding(model),
+        distributed.resharding(model),
         _failing_together(model, groups),
     ):
         for index, inputs in enumerate(bar):
@@ -89,9 +89,9 @@ def _failing_together(model: nn.Module, groups: Sequence[Any]) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        ranks.gathered(str(error).partition("\n")[0], groups)
+        distributed.gathered(str(error).partition("\n")[0], groups)
         raise
-    if failures := [cause for cause in ranks.gathered(None, groups) if cause is not None]:
+    if failures := [cause for cause in distributed.gathered(None, groups) if cause is not None]:
         remedy = "See that rank's error. The earlier scales are kept."
         raise CalibrationError(f"calibration failed on another rank: {failures[0]}", remedy, type(model).__name__)
 

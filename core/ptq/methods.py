@@ -18,12 +18,12 @@ from core.ptq.batches import calls, count_of, first_calls, progress_bar, size_of
 from core.ptq.calibration import checked_rule, set_scales
 from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import Feed, changeable, feed_for
+from core.ptq.gptq import choose_weights
 from core.ptq.headroom import Headroom
 from core.ptq.moments import Moments
 from core.ptq.transaction import transaction
-from core.ptq.weights import choose_weights
-from core.quant import Quantizer, ranks
-from core.quant.quantizer import not_calibrated
+from core.quant import Quantizer, distributed
+from core.quant.base import not_calibrated
 from core.quant.scale_rules import ScaleRule
 from core.tensor.quant_tensor import exact, grid_of
 
@@ -102,8 +102,8 @@ def correct_bias(
 
 def _in_one_process(wrapped: nn.Module) -> nn.Module:
     model = unwrap(wrapped)
-    ranks.require_whole(model)
-    if ranks.is_distributed() and any(map(ranks.groups_of, wrapped.modules())):
+    distributed.require_whole(model)
+    if distributed.is_distributed() and any(map(distributed.groups_of, wrapped.modules())):
         cause = "each rank would get weights of its own, from its own data."
         raise ConfigError(cause, "Do this before wrapping the model for distributed training.", type(model).__name__)
     return model

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from core.graph.leaves import overrides_forward
 from core.graph.module import TracedModule
-from core.graph.recorder import function_name
+from core.graph.recording.recorder import function_name
 from core.graph.runtime import by_mode, only_in
 from core.graph.signatures import named_arguments
 from core.nn import QuantActivation, QuantConv1d, QuantConv2d, QuantEltwiseAdd, QuantLayer, QuantLinear

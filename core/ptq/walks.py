@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from core.errors import TraceError
-from core.graph.execution import Values, arguments, evaluate, input_nodes, prune
 from core.graph.inputs import Inputs
 from core.graph.isolation import bare
 from core.graph.leaves import detach_layers, is_leaf
 from core.graph.objects import contents
-from core.graph.recorder import Recorder, function_name
+from core.graph.recording.execution import Values, arguments, evaluate, input_nodes, prune
+from core.graph.recording.recorder import Recorder, function_name
+from core.graph.recording.trace import close, listen
 from core.graph.scripted import is_scripted
-from core.graph.tracer import close, listen
 from core.nn import QuantLayer
 from core.nn.layer import SLOTS
 from core.ptq.batches import size_of

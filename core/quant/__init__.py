@@ -1,8 +1,8 @@
 """What to quantize to: the specs that layers take, the rules that set their scales, and the Quantizer contract."""
 
+from core.quant.base import Quantizer
 from core.quant.current import current_scales
 from core.quant.learned_bits import LearnedBits
-from core.quant.quantizer import Quantizer
 from core.quant.recipe import Recipe
 from core.quant.scale_rules import MSE, AbsMax, AbsMean, Fixed, Learned, MeanSigma, MinMax, Percentile
 from core.quant.specs import Binary, Int, IntBias, Ternary, Trunc

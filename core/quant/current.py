@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from core.kernels import final_scale
-from core.quant.quantizer import Quantizer
+from core.quant.base import Quantizer
 from core.quant.quantizers import FixedQuantizer, TrackingQuantizer
 
 

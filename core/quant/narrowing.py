@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from core.errors import ConfigError
-from core.quant.sized import SizedQuantizer
+from core.quant.learned_bits import SizedQuantizer
 from core.tensor import Grid, algebra
 
 

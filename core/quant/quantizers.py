@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from core.errors import CalibrationError, ConfigError
 from core.kernels import extremes, final_scale, native_for
-from core.quant import ranks, warmup
+from core.quant import distributed, warmup
+from core.quant.base import not_calibrated
 from core.quant.format import Format, Role
-from core.quant.learned_bits import LearnedBits
-from core.quant.quantizer import not_calibrated
+from core.quant.learned_bits import LearnedBits, SizedQuantizer
 from core.quant.recomputation import RecentFits, is_recomputing
 from core.quant.reservoir import Reservoir
 from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, ScaleRule
-from core.quant.sized import SizedQuantizer
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
 
@@ -250,7 +249,7 @@ class TrackingQuantizer(RuleQuantizer):
             last = vars(self).pop("_last_weight", None)
         summary = observed.summary() if observed else None
         if self.is_activation:
-            summary = ranks.pooled(summary, groups, self.scale.device)
+            summary = distributed.pooled(summary, groups, self.scale.device)
         if summary is not None:
             rows, counts = summary
             self._start_from(*self._fitted(rule or self._data_rule, rows, counts))
@@ -303,8 +302,8 @@ class TrackingQuantizer(RuleQuantizer):
         finite = x.nan_to_num(0.0, 0.0, 0.0)
         is_long = self.is_activation and self.seeks_least_error and x.numel()
         fit = self._sampled_fit(self.form.rows(finite), _TRACKING_SAMPLE) if is_long else self._fit(finite)
-        groups = ranks.running_groups() if self.is_activation else ()
-        scale, zero_point, has_values = ranks.mean_fit(fit, bool(x.numel()), groups)
+        groups = distributed.running_groups() if self.is_activation else ()
+        scale, zero_point, has_values = distributed.mean_fit(fit, bool(x.numel()), groups)
         self.steps.add_(has_values)
         weight = torch.where(self.scale > 0, (1 / self.steps).clamp(min=_MOMENTUM), 1.0) * (scale > 0)
         self.scale.lerp_(scale, weight)

@@ -9,13 +9,12 @@ import attrs
 from core._options import is_whole, require, strict_options
 from core.errors import ConfigError
 from core.kernels import ROUNDING
+from core.quant.base import Quantizer
 from core.quant.format import Format, Role
-from core.quant.learned_bits import LearnedBits
+from core.quant.learned_bits import LearnedBits, SizedQuantizer
 from core.quant.narrowing import TruncQuantizer
-from core.quant.quantizer import Quantizer
 from core.quant.quantizers import BiasQuantizer, FixedQuantizer, FollowingQuantizer, RuleQuantizer, TrackingQuantizer
 from core.quant.scale_rules import AbsMax, AbsMean, Fixed, Learned, MinMax, ScaleRule, as_rule
-from core.quant.sized import SizedQuantizer
 
 _ONE_BIT_REMEDY = "Use `Binary()` for -1 and +1, or `Int(1, signed=False)` for 0 and 1."
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from core.errors import CheckpointError
+from core.quant.base import Quantizer
 from core.quant.loading import (
     Load,
     is_guarded,
@@ -19,7 +20,6 @@ from core.quant.loading import (
     running_load,
     undone_on_failure,
 )
-from core.quant.quantizer import Quantizer
 
 STATE_VERSION = 1
 

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core import workflow
 from core.backend import BaseManager
 from core.errors import PluginError
 from core.graph.isolation import isolated
 from core.ptq import calibrate
 from core.testing.networks import Case, cases
-from core.workflow.catalog import manager_for
+from core.workflow.check import check
+from core.workflow.export import export
+from core.workflow.quantize import quantize
+from core.workflow.targets import manager_for
+from core.workflow.verify import verify
 
 _SAMPLES = 12
 
@@ -70,18 +73,18 @@ def _tried(manager: type[BaseManager], case: Case, folder: Path, files: list[byt
     data, unseen = (tuple(torch.randn(_SAMPLES, *shape) * spread for shape in case.shapes) for spread in (1, 2))
     model, example = case.build(), tuple(x[:2] for x in data)
     if case.is_float:
-        model = workflow.quantize(model.eval(), manager, example, check=False)
+        model = quantize(model.eval(), manager, example, check=False)
     calibrate(model, [data], progress=False, across_ranks=False)
     before = _state(model.train())
-    report = workflow.check(model, manager, example)
+    report = check(model, manager, example)
     for problem in report.problems:
         if not (problem.layer and problem.message and problem.remedy.strip()):
             raise _Breach(f"`check` reports a problem without a layer, a message or a remedy: {problem}")
     refusal = next((f"{each.layer}: {each.message}" for each in report.problems if each.severity == "error"), None)
     if refusal is None:
         paths = folder / "first", folder / "second"
-        workflow.verify(model, workflow.export(model, manager, example, paths[0], verify=False), [unseen])
-        workflow.export(model, manager, example, paths[1], verify=False)
+        verify(model, export(model, manager, example, paths[0], verify=False), [unseen])
+        export(model, manager, example, paths[1], verify=False)
         if paths[0].read_bytes() != paths[1].read_bytes():
             raise _Breach("two exports of one model give different files.")
         if paths[0].read_bytes() in files:

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from core._options import require
-from core.backend.preparation import copy_with_example, prepare
-from core.backend.site import Site
 from core.errors import ConfigError
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
+from core.graph.sites.preparation import copy_with_example, prepare
+from core.graph.sites.site import Site
 from core.nn import QuantLayer
 from core.nn.activation import ActivationLayer
 from core.ptq.transaction import quantizers_of
 from core.quant import Quantizer
+from core.quant.learned_bits import SizedQuantizer, learning_bits
 from core.quant.quantizers import BiasQuantizer
-from core.quant.sized import SizedQuantizer, learning_bits
 from core.tensor import Grid
 from core.tensor.quant_tensor import grid_of
-from core.workflow.costs import FLOAT_BITS, constants_of, products_of
+from core.workflow.summary import FLOAT_BITS, constants_of, products_of
 
 
 class _Width(NamedTuple):

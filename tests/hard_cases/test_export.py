@@ -94,7 +94,7 @@ def test_an_operator_that_onnx_lacks_is_refused(target):
 
 @each_target
 def test_full_range_codes_do_not_saturate(target):
-    """Two such products pass 16 bits, where x86 kernels without VNNI saturate. tests/emulated runs on such a CPU."""
+    """Two such products pass 16 bits, where x86 kernels without VNNI saturate. tests/consumers emulates one."""
     rounding = {"rounding": "half_up"} if target in DPUS else {}
     layer = QuantConv2d(8, 3, 1, bias=False, weight_quant=fixed(1.0))
     layer.weight.data = torch.randint(-127, 128, layer.weight.shape).float()

@@ -10,7 +10,7 @@ from core._options import require
 from core.backend.placeholders import placeholder
 from core.errors import ConfigError
 from core.graph.inputs import unwrap
-from core.graph.recorder import mark
+from core.graph.recording.recorder import mark
 from core.nn import QuantLayer
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import exact, plain

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from core.backend.handler import BaseHandler
 from core.backend.onnx.debug import DebugMarker
-from core.backend.site import Site
 from core.errors import UnsupportedError
+from core.graph.sites.site import Site
 
 
 class ONNXBaseHandler(BaseHandler):

@@ -10,9 +10,9 @@ import torch
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
+from core._files import PathLike
 from core._options import is_whole, reject_unknown, suggestion
 from core.backend.artifact import Artifact
-from core.backend.files import PathLike
 from core.backend.lowered import LoweredModel, first_line
 from core.backend.manager import BaseManager
 from core.backend.onnx.cleanup import strip
@@ -20,10 +20,10 @@ from core.backend.onnx.debug import DebugMarker
 from core.backend.onnx.execution import exposing, run_nodes
 from core.backend.onnx.exporter import export_graph, site_named_in, value_name
 from core.backend.placeholders import Placeholder
-from core.backend.preparation import Prepared
 from core.backend.report import Problem
-from core.backend.site import Site
 from core.errors import ConfigError, PluginError, UnsupportedError
+from core.graph.sites.preparation import Prepared
+from core.graph.sites.site import Site
 
 _OLDEST_OPSET = 18  # the exporter's own; asked for an older one, it writes this and does not say so
 _NAMED_PASSES = {

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core.backend.onnx.handlers import ONNXBaseHandler
-from core.backend.site import Site
 from core.graph.signatures import named_arguments
+from core.graph.sites.site import Site
 from core.nn import QuantUpsample
 
 

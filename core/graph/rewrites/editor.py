@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from core.graph.assembly import Program
-from core.graph.execution import Values, arguments, execute, prune
 from core.graph.inputs import unique
 from core.graph.isolation import bare, eval_copy
-from core.graph.modes import is_choice
-from core.graph.recorder import function_name, run
+from core.graph.recording.execution import Values, arguments, execute, prune
+from core.graph.recording.recorder import function_name, run
 from core.graph.runtime import rebuild
+from core.graph.trainable.modes import is_choice
+from core.graph.trainable.program import Program
 from core.graph.wrappers import guard
 from core.tensor import Grid, QuantTensor
 from core.tensor.nesting import leaves

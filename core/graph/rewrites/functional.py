@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from core.graph.modes import in_eval, is_choice
 from core.graph.module import Scope
 from core.graph.rewrites.editor import Editor, is_activation, kind
 from core.graph.signatures import named_arguments
+from core.graph.trainable.modes import in_eval, is_choice
 from core.graph.wrappers import guard
 from core.nn import QuantCat, QuantEltwiseAdd
 from core.nn.conversion import taking_over

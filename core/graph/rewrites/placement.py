@@ -7,9 +7,9 @@ from typing import Any
 from torch import fx, nn
 
 from core.graph import runtime
-from core.graph.modes import is_choice
 from core.graph.rewrites.editor import Editor, is_activation, kind, readers
 from core.graph.rewrites.functional import channels_of
+from core.graph.trainable.modes import is_choice
 from core.nn import (
     QuantActivation,
     QuantAdaptiveAvgPool2d,

@@ -105,7 +105,7 @@ def test_copies_and_checkpoints_keep_the_constraints(network):
 
 
 def test_a_stored_model_still_opens():
-    stored = torch.load(Path(__file__).parents[2] / "quant/checkpoints/v1/dpu.pt", weights_only=False)
+    stored = torch.load(Path(__file__).parents[2] / "compatibility/stored/v1/dpu.pt", weights_only=False)
     assert torch.equal(exported(stored["model"], stored["input"]).run(stored["input"]), stored["output"])
 
 

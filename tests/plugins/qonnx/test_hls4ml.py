@@ -1,4 +1,4 @@
-"""What `check` says for hls4ml. tests/hls4ml runs the files in hls4ml itself."""
+"""What `check` says for hls4ml. tests/consumers/hls4ml runs the files in hls4ml itself."""
 
 import pytest
 import torch

@@ -54,7 +54,7 @@ def test_the_qoperator_form():
 @pytest.mark.parametrize("signed", [False, True])
 @pytest.mark.parametrize("largest", [64, 127])
 def test_full_range_codes_cannot_saturate(largest, signed, form):
-    """On x86 without VNNI, uint8 x int8 products are added in pairs in 16 bits. tests/emulated runs on such a CPU."""
+    """On x86 without VNNI, uint8 x int8 products are added in pairs in 16 bits. tests/consumers emulates one."""
     model, x = saturating_network(largest, signed)
     artifact = core.export(model, "standard", x, form=form)
     stored = [array for array in initializers(artifact.model).values() if array.size > 8]

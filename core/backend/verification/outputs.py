@@ -1,0 +1,169 @@
+"""Runs an exported file and holds it against the model."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import attrs
+import torch
+from torch import Tensor, fx
+
+from core.backend.report import Problem
+from core.backend.verification.comparison import Difference, compare, differing
+from core.errors import VerificationError
+from core.graph.inputs import Inputs
+from core.graph.recording.execution import output_nodes
+from core.graph.sites.preparation import Prepared
+
+_LOOK_AHEAD = 3
+_NOTABLE_SHARE = 0.01
+_FEW = 5  # fewer moved codes than this say nothing about their share
+_REMEDY = (
+    "If the model has changed since the export, export it again. If this is an ordinary torch operator, write it "
+    "another way. Otherwise report it to the makers of the target; `verify=False` gives them the file to look at."
+)
+
+
+@attrs.frozen
+class LayerMatch:
+    """A layer's values in the file beside the model's, on equal inputs. Any difference here is float noise.
+
+    Attributes:
+        differing: How many values differed.
+        max_difference: By how much at most.
+        moved_share: On a grid of up to 8 bits, the largest share of one batch's codes that differed, if several did.
+    """
+
+    differing: int = 0
+    max_difference: float = 0.0
+    moved_share: float = 0.0
+
+    @property
+    def exact(self) -> bool:
+        return self.differing == 0
+
+
+@attrs.frozen
+class Verification:
+    """The record of a file that matched its model. One that does not match raises `VerificationError` instead.
+
+    Attributes:
+        exact: Whether every output was equal, bit for bit.
+        executor: What ran the file.
+        inputs: What it ran on.
+        samples: How many samples that was.
+        max_difference: The largest difference in an output. A code moved by float noise spreads through later layers.
+        layers: By name, the layers at which the two are compared where outputs differ: quantizers and outputs.
+    """
+
+    exact: bool
+    executor: str
+    inputs: str
+    samples: int
+    max_difference: float
+    layers: Mapping[str, LayerMatch] = attrs.field(repr=False)
+
+    def __str__(self) -> str:
+        match = (
+            "bit for bit" if self.exact else f"up to float noise (outputs differ by {self.max_difference:.3g} at most)"
+        )
+        return f"Verified {match} in {self.executor}, on {self.samples} samples: {self.inputs}."
+
+
+def verify_file(
+    prepared: Prepared,
+    batches: Iterable[Inputs],
+    run: Callable[[Sequence[Tensor]], list[Tensor]],
+    inspect: Callable[[Sequence[Tensor], Collection[str]], Mapping[str, Tensor]],
+    executor: str,
+    description: str,
+) -> Verification:
+    """`run` gives the file's outputs, and `inspect` its values at those of the sites' keys that it can see."""
+    quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
+    outputs = output_nodes(prepared.trace.graph)
+    layers = {node.meta["name"]: LayerMatch() for node in (*quantizers, *outputs)}
+
+    def examine(inputs: Inputs) -> tuple[list[Difference], float]:
+        """The differences, of which the last may be a fault, and the largest in an output. Equal outputs give none."""
+        expected, found = prepared.trace.run_model(inputs), run(inputs.tensors)
+        _require_faithful(prepared, inputs, expected, found)
+        if all(map(_identical, found, expected)):
+            return [], 0.0
+        at_outputs = dict(zip(outputs, found, strict=True))
+
+        def compare_at(nodes: Iterable[fx.Node]) -> list[Difference]:
+            by_key = {prepared.sites[node].key: node for node in nodes if node not in at_outputs}
+            observed = {by_key[key]: x for key, x in inspect(inputs.tensors, by_key).items() if key in by_key}
+            return compare(prepared, inputs.cloned().tensors, observed | at_outputs)
+
+        # Only quantized values are read out at first. Reading a float one would undo the executor's fusions.
+        differences = compare_at(quantizers)
+        if differences[-1].fault:
+            finer = compare_at(prepared.sites)
+            return finer if finer[-1].fault else differences, 0.0
+        gaps = [(a.double() - b.double())[differing(a, b)].abs() for a, b in zip(found, expected, strict=True)]
+        return differences, float(torch.cat(gaps).max())
+
+    exact, samples, largest = True, 0, 0.0
+    remaining = (prepared.pieces(inputs) for inputs in batches)
+    for pieces in remaining:
+        moved: Counter[fx.Node] = Counter()
+        for inputs in pieces:
+            differences, gap = examine(inputs)
+            if differences and differences[-1].fault:  # other inputs may show that the fault starts earlier
+                others = [examine(more[0])[0] for more in itertools.islice(remaining, _LOOK_AHEAD) if more]
+                raise _earliest_fault(prepared, [each for found in (differences, *others) for each in found], executor)
+            exact, samples, largest = exact and not differences, samples + inputs.batch_size, max(largest, gap)
+            for each in differences:
+                moved[each.node] += each.moved
+                share = moved[each.node] / (each.size * len(pieces)) if each.moved and moved[each.node] >= _FEW else 0.0
+                so_far = layers[each.node.meta["name"]]
+                layers[each.node.meta["name"]] = LayerMatch(
+                    so_far.differing + each.count,
+                    max(so_far.max_difference, each.largest),
+                    max(so_far.moved_share, share),
+                )
+    return Verification(exact, executor, description, samples, largest, layers)
+
+
+def noise_warnings(verification: Verification) -> list[Problem]:
+    """Float noise is allowed. But where many values sit exactly on a boundary, it decides what the network computes."""
+    remedy = "Use `power_of_two=True` for its scale, and for the weights and the inputs of the layer before it."
+    return [
+        Problem(
+            name,
+            f"float noise decides {match.moved_share:.1%} of its codes, so the file differs there.",
+            remedy,
+            "warning",
+        )
+        for name, match in verification.layers.items()
+        if match.moved_share > _NOTABLE_SHARE
+    ]
+
+
+def _earliest_fault(prepared: Prepared, differences: list[Difference], executor: str) -> VerificationError:
+    order = list(prepared.trace.graph.nodes)
+    first = min((each for each in differences if each.fault), key=lambda each: order.index(each.node))
+    part = f"its `{first.node.meta['part']}`: " if "part" in first.node.meta else ""
+    return VerificationError(f"{part}{first.fault} The file ran in {executor}.", _REMEDY, first.node.meta["name"])
+
+
+def _require_faithful(prepared: Prepared, inputs: Inputs, expected: list[Tensor], found: list[Tensor]) -> None:
+    """What the comparison of sites takes for granted: the graph is the model, and each output has one value."""
+    trace = prepared.trace
+    name = type(trace.model).__name__
+    if len(found) != len(expected):
+        raise VerificationError(f"the file has {len(found)} outputs, and the model {len(expected)}.", _REMEDY, name)
+    if all(map(_identical, found, expected)):
+        return
+    if not trace.replays(inputs, expected):
+        cause = "on some inputs the model does something other than it did on the example."
+        raise VerificationError(cause, "Make `forward` in eval mode a pure function of its inputs.", name)
+    first: dict[fx.Node, Tensor] = {}
+    for node, value in zip(output_nodes(trace.graph), found, strict=True):
+        if not _identical(first.setdefault(node, value), value):
+            raise VerificationError("it is returned twice, and the file's copies differ.", _REMEDY, node.meta["name"])
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and not torch.any(differing(a, b))

@@ -1,0 +1,1 @@
+"""Records and runs a model's eval mode, for export, `ptq` and `summary`."""

@@ -1,0 +1,1 @@
+"""Describes each call of a recorded model, with its grids, shapes and neighbours."""

@@ -1,0 +1,108 @@
+"""From the caller's model to the sites of a traced copy."""
+
+import contextlib
+import os
+from typing import Any
+
+import attrs
+import torch
+from torch import fx, nn
+
+from core.errors import ConfigError, CoreError, NotCalibratedError, UnsupportedError
+from core.graph.inputs import Inputs, example_call
+from core.graph.isolation import eval_copy
+from core.graph.recording.execution import prune
+from core.graph.recording.replay import checked_trace
+from core.graph.recording.trace import Trace, record
+from core.graph.sites.examples import Example, find_example
+from core.graph.sites.site import Site, find_sites
+from core.ptq.calibration import calibrating
+from core.ptq.transaction import quantizers_of
+from core.quant.base import Quantizer, not_calibrated
+
+
+@attrs.frozen(eq=False)
+class Prepared:
+    trace: Trace
+    sites: dict[fx.Node, Site]
+    example: Example
+    batch_obstacle: str | None  # why the graph holds at the example's batch size alone
+    looped: bool = False  # whether the trace takes one sample, and a batch such as the example is run in a loop
+
+    def pieces(self, inputs: Inputs) -> list[Inputs]:
+        """`inputs` as the file takes them."""
+        if not self.looped:
+            return [inputs]
+        return [inputs.take(1, start, self.example.inputs.batched) for start in range(inputs.batch_size)]
+
+
+def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Example]:
+    copy = eval_copy(model)
+    if isinstance(example, str | os.PathLike):
+        raise ConfigError("the example is a path.", f"Pass it as `path={str(example)!r}`.", type(copy).__name__)
+    if example is not None:
+        inputs = Inputs.bind(copy, *example_call(example)).to("cpu").cloned()
+        if inputs.batch_size == 0:
+            raise ConfigError("the example is an empty batch.", "Pass at least one sample.", type(copy).__name__)
+        return copy, Example(inputs, "the example")
+    scout = eval_copy(copy)  # trying shapes overwrites the layers' hints, and sets provisional scales
+    return copy, find_example(scout, lambda: _provisional(scout))
+
+
+def prepare(
+    model: nn.Module,
+    example: Example,
+    handled: tuple[type, ...],
+    single_sample: bool,
+    provisional: bool = False,
+    replayed: bool = True,
+) -> Prepared:
+    """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example.
+
+    Without `replayed`, the trace is not held against the model, and serves only to ask the handlers.
+    """
+    _require_float32(model, example.inputs)
+    _require_numbers(model)
+    if provisional:
+        with _provisional(model):
+            record(model, example.inputs, handled)
+    inputs = example.inputs.take(1) if single_sample else example.inputs
+    try:
+        trace, obstacle = checked_trace(model, inputs, handled) if replayed else (record(model, inputs, handled), None)
+        prune(trace.graph)  # of its guards
+    except CoreError as error:
+        if inputs.batch_size == example.inputs.batch_size or isinstance(error, NotCalibratedError):
+            raise
+        note = " This target's files take one sample, so the model was run on the example's first."
+        raise type(error)(error.cause + note, error.remedy, error.layer) from error
+    looped = single_sample and obstacle is None and all(y.shape[:1] == (1,) for y in trace.run_model(inputs))
+    kept = example if looped else attrs.evolve(example, inputs=inputs)
+    return Prepared(trace, find_sites(trace), kept, obstacle, looped)
+
+
+def require_calibration(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, Quantizer) and not module.calibrated:
+            raise not_calibrated(name)
+
+
+def _provisional(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return calibrating([quantizer for quantizer in quantizers_of(model) if not quantizer.calibrated])
+
+
+def _require_numbers(model: nn.Module) -> None:
+    """A buffer may hold infinity, as a mask does."""
+    broken = [name for name, parameter in model.named_parameters() if not parameter.isfinite().all()]
+    broken += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
+    if broken:
+        layer, _, tensor = broken[0].rpartition(".")
+        remedy = "Training has diverged: go back to an earlier checkpoint."
+        raise UnsupportedError(f"its `{tensor}` holds NaN or infinity.", remedy, layer or type(model).__name__)
+
+
+def _require_float32(model: nn.Module, inputs: Inputs) -> None:
+    remedy = "Pass `copy.deepcopy(model).float()` and a float32 example."
+    named = [*model.named_parameters(), *zip(inputs.tree.names, inputs.tensors, strict=True)]
+    for name, tensor in named:
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            raise UnsupportedError(f"it is {tensor.dtype}, and models are exported in float32.", remedy, name)

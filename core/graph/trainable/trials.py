@@ -1,0 +1,147 @@
+"""A working copy of a model, on which recordings are made and tried."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from core.errors import TraceError
+from core.graph.inputs import Inputs
+from core.graph.leaves import is_trainable_leaf
+from core.graph.module import skeleton
+from core.graph.objects import contents
+from core.graph.recording.execution import prune
+from core.graph.recording.trace import close, listen
+from core.graph.runtime import GuardError
+from core.graph.trainable.codegen import assemble
+from core.graph.trainable.modes import merged
+from core.graph.trainable.program import Program
+from core.graph.trainable.recorder import TrainingRecorder
+from core.graph.wrappers import guard
+from core.tensor.quant_tensor import plain
+
+_MANY_CALLS = 10**9
+
+
+class Outcome(enum.Enum):
+    """How a recording compares with its model on some inputs. Later ones are worse."""
+
+    REFUSED = enum.auto()  # the model itself fails on them
+    EQUAL = enum.auto()
+    GUARDED = enum.auto()  # the recording raises, naming the line
+    DIFFERS = enum.auto()
+
+
+class Bench:
+    """Each run starts from the same tensors and the same random state.
+
+    Attributes:
+        modes: The values of `training` that are recorded and compared.
+        last_guard: The message of the last guard that failed.
+    """
+
+    def __init__(self, model: nn.Module, name: str, modes: tuple[bool, ...]) -> None:
+        self.model, self.name, self.modes = model, name, modes
+        self.last_guard = ""
+        self._saved = [(x, x.detach().clone()) for x in (*model.parameters(), *model.buffers())]
+        self._flags = {mode: self._flags_after(mode) for mode in (True, False)}
+        if not all(torch.equal(x.nan_to_num(), saved.nan_to_num()) for x, saved in self._saved):
+            raise TraceError("its `train` method changes its tensors.", "Let it switch modes and nothing else.", name)
+
+    def record(self, inputs: Inputs) -> Program:
+        recorders = [self._record(inputs, mode) for mode in self.modes]
+        held = {path: flag for path, flag in self._flags[True].items() if flag == self._flags[False][path]}
+        graph = merged(recorders[-1].graph, recorders[0].graph, self._flags[True].keys() - held.keys())
+        return Program(graph, inputs, self.name, held, any(recorder.reads_sizes for recorder in recorders))
+
+    def compare(self, program: Program, *cases: Inputs) -> Outcome:
+        """The worst outcome over the cases and the modes."""
+        module = assemble(program, skeleton(self.model))
+        outcomes = [self._compare(module, inputs, mode) for inputs in cases for mode in self.modes]
+        return max(outcomes, key=lambda outcome: outcome.value)
+
+    @contextlib.contextmanager
+    def much_later(self, inputs: Inputs) -> Iterator[bool]:
+        """Moves each number that a call changes, such as a step count, far ahead. Tells whether there is one."""
+
+        def numbers() -> dict[tuple[nn.Module, str], Any]:
+            items = ((module, *item) for module in self.model.modules() for item in vars(module).items())
+            return {(module, name): x for module, name, x in items if type(x) in (int, float)}
+
+        before = numbers()
+        for mode in self.modes:
+            with contextlib.suppress(Exception):
+                self._run(self.model, inputs, mode)
+        moving = {key: x for key, x in numbers().items() if x != before.get(key, x) and x == x}
+        for (module, name), x in moving.items():
+            vars(module)[name] = x + (x - before[module, name]) * _MANY_CALLS
+        try:
+            yield bool(moving)
+        finally:
+            for (module, name), x in moving.items():
+                vars(module)[name] = x
+
+    def _compare(self, module: nn.Module, inputs: Inputs, training: bool) -> Outcome:
+        try:
+            expected = self._run(self.model, inputs, training)
+        except Exception:
+            return Outcome.REFUSED
+        try:
+            found = self._run(module, inputs, training)
+        except GuardError as error:
+            self.last_guard = error.cause
+            return Outcome.GUARDED
+        except (RuntimeError, IndexError, ValueError, TypeError):  # such as a size that was baked in
+            return Outcome.DIFFERS
+        return Outcome.EQUAL if len(found) == len(expected) and all(map(_equal, found, expected)) else Outcome.DIFFERS
+
+    def _run(self, module: nn.Module, inputs: Inputs, training: bool) -> list[Any]:
+        """The outputs and, after them, the buffers."""
+        with self._fresh(module, training):
+            # A GraphModule's own `__call__` prints the errors that are expected here.
+            result = inputs.cloned().call(module if module is self.model else module.forward)
+            return [
+                x.clone() if isinstance(x, Tensor) else x for x in map(plain, contents((result, *self.model.buffers())))
+            ]
+
+    def _record(self, inputs: Inputs, training: bool) -> TrainingRecorder:
+        def is_whole(module: nn.Module) -> bool:
+            return module is not self.model and is_trainable_leaf(module)
+
+        with self._fresh(self.model, training), torch.enable_grad():
+            # Only a result that takes part in the gradient says which of an autograd function's results it is.
+            tracked = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs.tensors]
+            recorder, result = listen(TrainingRecorder, self.model, inputs.replace(tracked), is_whole)
+            recorder.finish(result)
+        prune(recorder.graph, keep=_must_stay)
+        return recorder
+
+    @contextlib.contextmanager
+    def _fresh(self, module: nn.Module, training: bool) -> Iterator[None]:
+        module.train(training)
+        torch.default_generator.manual_seed(0)
+        fast_path = torch.backends.mha.get_fastpath_enabled()  # no recording takes it, and its last bits differ
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
+            for tensor, saved in self._saved:
+                tensor.data.copy_(saved)
+
+    def _flags_after(self, mode: bool) -> dict[str, bool]:
+        self.model.train(mode)
+        return {path: module.training for path, module in self.model.named_modules()}
+
+
+def _must_stay(node: fx.Node) -> bool:
+    return node.target is guard or bool(node.meta.get("effect"))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return close(a, b)
+    return type(a) is type(b) and (not isinstance(a, int | float | str) or a == b)

@@ -1,0 +1,211 @@
+"""Quantizes a float model for a target."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from torch import fx, nn
+
+from core._options import require, strict_keywords
+from core.backend import BaseManager
+from core.backend.report import raise_errors
+from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, warn
+from core.graph.inputs import Inputs, example_call, unwrap
+from core.graph.isolation import eval_copy, isolated
+from core.graph.rewrites.adaptation import activate_early, replace_layers
+from core.graph.rewrites.attention import with_open_attention
+from core.graph.rewrites.editor import Editor
+from core.graph.rewrites.folding import convert_batch_norms, fold_batch_norms
+from core.graph.rewrites.functional import convert_functions
+from core.graph.rewrites.placement import Placement
+from core.graph.rewrites.weights import convert_weighted
+from core.graph.sites.examples import remember_inputs
+from core.graph.trainable.capture import checked_program, skeleton_copy
+from core.graph.trainable.codegen import assemble
+from core.graph.trainable.program import Program
+from core.nn import HadamardClassifier, QuantLayer, QuantScaleBias
+from core.nn.conversion import tie_of
+from core.nn.layer import Quant
+from core.nn.weighted import WeightedLayer
+from core.ptq.calibration import calibrating
+from core.ptq.transaction import quantizers_of
+from core.quant import Int, LearnedBits, Quantizer, Recipe
+from core.quant.quantizers import BiasQuantizer, RuleQuantizer
+from core.quant.specs import Spec, require_bits
+from core.tensor.quant_tensor import grid_of
+from core.workflow.overrides import assign, chosen_slots
+from core.workflow.targets import manager_for
+
+# Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
+_MAX_PRODUCT_BITS = 24
+_MIN_GAIN_BITS = 8
+_HOW_TO_APPLY = (
+    "Here, make a change of layers in the float model, with torch's own, and a change of formats through `overrides`. "
+    "With `check=False` you get the model, and printing it shows the names."
+)
+
+
+@strict_keywords
+def quantize(
+    model: nn.Module,
+    target: str | type[BaseManager],
+    example: Any,
+    *,
+    weight_bits: int | LearnedBits = 8,
+    act_bits: int | LearnedBits = 8,
+    overrides: Mapping[str, Quant] | None = None,
+    fold_batch_norm: bool | None = None,
+    quantize_batch_norm: bool = False,
+    check: bool = True,
+) -> fx.GraphModule:
+    """A new, trainable model that `target` can run. Give it scales with `ptq.optimize`, `calibrate` or training.
+
+    Args:
+        model: A float model. It is left as it was.
+        target: A name from `core.targets()`, or a manager class.
+        example: A tensor, a tuple of arguments or a dict of keywords. The result takes these arguments.
+        weight_bits: The width of all weights. With `LearnedBits`, each layer learns its own.
+        act_bits: That of all activations, the input included.
+        overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
+        fold_batch_norm: Whether to fold. None leaves it to the target.
+        quantize_batch_norm: Whether each batch norm that is not folded becomes a `QuantScaleBias`, whose gains get
+            8 bits at least.
+        check: Whether to ask the target about each layer, and raise its errors. `core.check` also rehearses the export.
+
+    Raises:
+        TraceError: `forward` cannot be recorded.
+        UnsupportedError: The target cannot run the model. The message lists every such layer.
+    """
+    manager, name = manager_for(target), type(unwrap(model)).__name__
+    for option, bits in (("weight_bits", weight_bits), ("act_bits", act_bits)):
+        require_bits("quantize", option, bits)
+    require(isinstance(quantize_batch_norm, bool), "quantize", "quantize_batch_norm", quantize_batch_norm, "a bool")
+    if not isinstance(manager.recipe, Recipe | None):
+        raise PluginError(f"its `recipe` is {manager.recipe!r}.", "Set it to a `Recipe(...)`.", manager.__name__)
+    if manager.recipe is None:
+        remedy = "Build the model from the layers of `core.nn`, or give the target's manager a `recipe`."
+        raise UnsupportedError(f"target '{manager.name}' does not say how to quantize a float model.", remedy, name)
+    recipe = attrs.evolve(manager.recipe, quantize_inputs_of=(*manager.recipe.quantize_inputs_of, HadamardClassifier))
+    if fold_batch_norm is not None:
+        recipe = attrs.evolve(recipe, fold_batch_norm=fold_batch_norm)
+    for path, module in unwrap(model).named_modules():
+        if isinstance(module, QuantLayer | Quantizer) and not isinstance(module, HadamardClassifier):  # no float twin
+            raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", path or name)
+    with isolated():
+        model = with_open_attention(model)
+        editor = Editor(_program(model, example), skeleton_copy(model))
+        norms = _convert(editor, recipe, quantize_batch_norm)
+        widths = [bits if isinstance(bits, LearnedBits) else int(bits) for bits in (weight_bits, act_bits)]
+        result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides)
+        remember_inputs(result, Inputs.bind(result, *example_call(example)))
+    if editor.program.eval_only:
+        result.eval()
+    manager.constrain(result, example)
+    if check:
+        try:
+            raise_errors(manager()._check(result, example, rehearse=False))
+        except UnsupportedError as error:
+            raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
+    _warn_of(editor)
+    for path, module in result.named_modules():
+        if isinstance(module, QuantScaleBias):
+            module._warn_if_far_from(norms[module], path)
+    return result
+
+
+def _program(model: nn.Module, example: Any) -> Program:
+    """A model whose training code cannot be recorded can still be calibrated and deployed."""
+    try:
+        return checked_program(model, example, (False, True))
+    except TraceError as error:
+        program = checked_program(model, example, (False,))
+        program.eval_only = f"`{error.layer}` cannot be recorded: {error.cause}"
+        return program
+
+
+def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[QuantScaleBias, Any]:
+    """Gives the batch norm behind each QuantScaleBias."""
+    convert_weighted(editor)
+    convert_functions(editor, fixes_windows=recipe.replace is not None)
+    if recipe.fold_batch_norm:
+        fold_batch_norms(editor)
+    norms = convert_batch_norms(editor) if quantize_batch_norm else {}
+    if recipe.activate_early:
+        activate_early(editor)
+    if recipe.replace is not None:
+        replace_layers(editor, recipe.replace)
+    return norms
+
+
+def _gain_spec(recipe: Recipe, bits: int | LearnedBits) -> Spec:
+    """Gains are few, and each weighs on a whole channel. A float scale for each would leave it as it is."""
+    spec = recipe.weight_spec(max(bits, _MIN_GAIN_BITS) if isinstance(bits, int) else bits)
+    assert isinstance(spec, Int)
+    return attrs.evolve(spec, per_channel=spec.per_channel and spec.power_of_two)
+
+
+def _with_quantizers(
+    editor: Editor, recipe: Recipe, weight_bits: int | LearnedBits, act_bits: int | LearnedBits, overrides: Any
+) -> fx.GraphModule:
+    layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
+    if not layers:
+        found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
+        remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
+        raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
+    shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
+    for layer in layers:
+        spec = _gain_spec(recipe, weight_bits) if isinstance(layer, QuantScaleBias) else recipe.weight_spec(weight_bits)
+        layer.weight_quant = shared.get(tie_of(layer), spec)  # type: ignore[assignment]
+        layer.bias_quant = None if layer.bias is None else recipe.bias  # type: ignore[assignment]
+        shared[tie_of(layer)] = layer.weight_quant
+    placement = Placement(editor, recipe, act_bits)
+    placement.place()
+    result = assemble(editor.program, editor.root)
+    chosen = chosen_slots(result, overrides)
+    for slot, (name, quant) in chosen.items():
+        assign(slot, name, quant, slot in placement.unsigned)
+    for layer in _without_accumulator_grid(result, editor.program.example):
+        if isinstance(layer.bias_quant, BiasQuantizer) and (layer, "bias_quant") not in chosen:
+            layer.bias_quant = None
+    return result
+
+
+def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[WeightedLayer]:
+    """The layers whose bias must stay float: at some call, the weights or the input have no scale that fits."""
+    copy, lacking = eval_copy(model), []
+    pairs = zip(copy.modules(), model.modules(), strict=True)
+    originals: dict[Any, WeightedLayer] = {twin: layer for twin, layer in pairs if isinstance(layer, WeightedLayer)}
+
+    def note(layer: Any, args: tuple[Any, ...]) -> None:
+        grid = grid_of(args[0] if layer.input_quant is None else layer.input_quant(args[0]))
+        if grid is None or not grid.per_tensor or grid.bits + widths[layer] > _MAX_PRODUCT_BITS:
+            lacking.append(originals[layer])
+
+    widths: dict[nn.Module, float] = {}
+    for twin in originals:
+        quantizer: Any = twin.weight_quant
+        is_ours = isinstance(quantizer, RuleQuantizer)
+        widths[twin] = (
+            math.inf
+            if quantizer is None
+            else (quantizer.form if is_ours else quantizer(twin._by_output(twin.weight)).grid).bits
+        )
+        twin.weight_quant = twin.bias_quant = None
+        twin.register_forward_pre_hook(note)
+    with calibrating(quantizers_of(copy)):
+        example.cloned().call(copy)
+    return lacking
+
+
+def _warn_of(editor: Editor) -> None:
+    name = editor.program.name
+    if names := ", ".join(dict.fromkeys(editor.left_in_float)):
+        remedy = "To quantize them, give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
+        warn(f"the weights of {names} stay in float, as no quantized layer can hold them.", remedy, name)
+    if names := ", ".join(dict.fromkeys(editor.frozen)):
+        cause = f"the weights of {names} are computed, as under pruning or `weight_norm`, and are now plain parameters."
+        warn(cause, "To keep that constraint in further training, apply it to the result again.", name)
+    if cause := editor.program.eval_only or "":
+        remedy = "It can be calibrated and exported. To train it, switch that code off in the model's settings."
+        warn(f"the result runs only in eval mode, since in training {cause}", remedy, name)
