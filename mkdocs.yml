@@ -14,23 +14,25 @@ theme:
 
 nav:
   - Quick start: index.md
+  - Concepts: concepts.md
   - Coming from Brevitas: from-brevitas.md
+  - Starting from a float model:
+      - Quantizing a float model: quantize.md
+      - Post-training quantization: ptq.md
+      - Tracing: tracing.md
   - Building and training:
+      - Layers: layers.md
       - Choosing quantizers: choosing-quantizers.md
       - Quantizers: quantizers.md
-      - Layers: layers.md
+      - Training: training.md
       - Learned bit widths: learned-bits.md
-      - Training at speed: training.md
       - Checkpoints: checkpoints.md
-  - Starting from a float model:
-      - Quantizing: quantize.md
-      - After training: ptq.md
-      - Tracing: tracing.md
   - Exporting:
       - Check, export, verify: export.md
-      - The command: command-line.md
-      - Costs, errors and integers: inspecting.md
-      - Debugging: debugging.md
+      - Command line: command-line.md
+      - Inspecting a model: inspecting.md
+      - Debugging a file: debugging.md
+      - Known issues: known-issues.md
   - Targets:
       - Layers by target: layers-by-target.md
       - standard: targets/standard.md
