@@ -39,10 +39,14 @@ def test_links_lead_to_files():
     assert [link for link in links if not link.exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
-    pages = [page.relative_to(ROOT).as_posix() for page in PAGES[1:] if page.parent.name != "api"]
-    assert [page for page in pages if page not in listed] == []
+def test_the_tables_of_the_readme_and_the_index_list_every_page():
+    listed = {
+        (page.parent / link).resolve()
+        for page in (ROOT / "README.md", ROOT / "docs/index.md")
+        for row in re.findall(r"^\|.*", page.read_text("utf-8"), re.MULTILINE)
+        for link in re.findall(r"\]\(([^)#]+)", row)
+    }
+    assert [page for page in PAGES[1:] if page.parent.name != "api" and page.resolve() not in listed] == []
 
 
 @pytest.mark.parametrize(
