@@ -1,4 +1,4 @@
-"""Turns misspelt and ill-typed options into `ConfigError`."""
+"""Turns misspelt and ill-typed options into `ConfigError`, and gives older pickles the options that they lack."""
 
 import difflib
 import functools
@@ -7,6 +7,8 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, ParamSpec, TypeVar
+
+import attrs
 
 from core.errors import ConfigError
 
@@ -46,6 +48,17 @@ def strict_options(cls: _Class) -> _Class:
         init(self, *args, **kwargs)
 
     cls.__init__ = checked  # type: ignore[misc]
+    return cls
+
+
+def fills_new_fields(cls: _Class) -> _Class:
+    """For an attrs class that pickled models hold: a field that an older pickle lacks takes its default."""
+
+    def restore(self: Any, state: dict[str, Any]) -> None:
+        for field in attrs.fields(type(self)):
+            object.__setattr__(self, field.name, state.get(field.name, field.default))
+
+    cls.__setstate__ = restore  # type: ignore[attr-defined]
     return cls
 
 

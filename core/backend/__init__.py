@@ -7,5 +7,17 @@ from core.backend.manager import BaseManager
 from core.backend.placeholders import placeholder
 from core.graph.sites.site import Site
 from core.quant import Recipe
+from core.tensor.grid import sum_range
+from core.tensor.rules import torch_functions
 
-__all__ = ["BaseHandler", "BaseManager", "LoweredModel", "Recipe", "Site", "hookimpl", "placeholder"]
+__all__ = [
+    "BaseHandler",
+    "BaseManager",
+    "LoweredModel",
+    "Recipe",
+    "Site",
+    "hookimpl",
+    "placeholder",
+    "sum_range",
+    "torch_functions",
+]

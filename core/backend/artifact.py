@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +10,14 @@ from torch import Tensor, nn
 
 from core._files import PathLike, write_whole
 from core.backend.lowered import LoweredModel
+from core.backend.registry import Registry
 from core.backend.report import Report
+from core.backend.steps import serialized
 from core.backend.verification.outputs import Verification, verify_file
 from core.errors import ConfigError, CoreError, VerificationError
-from core.graph.inputs import Inputs, Tree
+from core.graph.inputs import Inputs, Tree, each_batch
 from core.graph.isolation import eval_copy, isolated
 from core.graph.sites.preparation import Prepared, prepare
-from core.ptq.batches import each_batch
-
-if TYPE_CHECKING:
-    from core.backend.manager import BaseManager
 
 
 class Artifact:
@@ -31,9 +29,7 @@ class Artifact:
         report: The warnings that `core.check` would give.
     """
 
-    def __init__(
-        self, manager: "BaseManager", model: Any, prepared: Prepared, lowered: LoweredModel, report: Report
-    ) -> None:
+    def __init__(self, manager: Any, model: Any, prepared: Prepared, lowered: LoweredModel, report: Report) -> None:
         self.model = model
         self.report = report
         self.verification: Verification | None = None
@@ -47,7 +43,7 @@ class Artifact:
 
     def save(self, path: PathLike) -> None:
         """Writes the file. After a failure, a file that was there before is whole, and no other is left."""
-        write_whole(path, self._manager._content(self.model))
+        write_whole(path, serialized(self._manager, self.model))
 
     def run(self, *inputs: Any, **named: Any) -> Any:
         """Runs the file on tensors or arrays, and returns tensors arranged as the model returns them.
@@ -89,18 +85,20 @@ class Artifact:
             return self._lowered.inspect(*[x.clone() for x in tensors])[1]
         return self._lowered._decoded({key: _as_tensor(value) for key, value in found.items()})
 
-    def _verify(self, prepared: Prepared, batches: Iterable[Inputs], description: str) -> Verification:
-        return verify_file(prepared, batches, self._run, self._inspect, self._manager.executor, description)
+    def _verify(
+        self, prepared: Prepared, batches: Iterable[Inputs], drawn: Iterable[Inputs], description: str
+    ) -> Verification:
+        return verify_file(prepared, batches, drawn, self._run, self._inspect, self._manager.executor, description)
 
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
         with isolated():
             copy = eval_copy(model)
             prepared = prepare(
-                copy, self._example, self._manager._registry.handled_classes, self._manager.single_sample
+                copy, self._example, Registry(type(self._manager)).handled_classes, self._manager.single_sample
             )
             each = map(functools.partial(Inputs.of_batch, copy), each_batch(batches))
             result = self._verify(
-                prepared, (part for inputs in each for part in self._fitted(inputs)), "the given batches"
+                prepared, (part for inputs in each for part in self._fitted(inputs)), (), "the given batches"
             )
         if not result.samples:
             raise ConfigError("there is no data to verify on.", "Pass at least one batch with samples in it.")

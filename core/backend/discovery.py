@@ -1,6 +1,9 @@
-"""Finds the installed plugins. Nothing is cached, so a plugin installed a moment ago is found."""
+"""Finds the installed plugins. One that was installed a moment ago is found too."""
 
 import contextlib
+import functools
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +37,22 @@ class Plugin:
 
 
 def installed_plugins() -> list[Plugin]:
-    return list(_load_each())
+    """The search is repeated whenever a folder on `sys.path` has changed, or a plugin was broken."""
+    plugins = _search(tuple(map(_state_of, sys.path)))
+    if any(plugin.failure for plugin in plugins):
+        _search.cache_clear()
+    return list(plugins)
+
+
+def _state_of(folder: str) -> Any:
+    with contextlib.suppress(OSError):
+        return os.path.abspath(folder), os.stat(folder or ".").st_mtime_ns, *os.listdir(folder or ".")
+    return folder
+
+
+@functools.lru_cache(1)
+def _search(state: Any) -> tuple[Plugin, ...]:
+    return tuple(_load_each())
 
 
 def _load_each() -> Iterator[Plugin]:

@@ -19,6 +19,8 @@ class BaseHandler(nn.Module, ABC):
 
     Attributes:
         handled_layer: A layer class, a torch function, or a tuple of these.
+        grid_kinds: The values of `Grid.kind` that it can write. A site that involves any other is refused before
+            `prepare_for_export`. A subclass does not inherit this: a class that says nothing takes `int` and `binary`.
         takes_encoded: Whether `forward` gets what the handlers before it returned, without their `decode`.
         site: The site that this handler serves. It is set before `prepare_for_export`.
         manager: The manager of this export, which holds its options. It is set with `site`.
@@ -26,6 +28,7 @@ class BaseHandler(nn.Module, ABC):
     """
 
     handled_layer: ClassVar[Any] = ()
+    grid_kinds: ClassVar[tuple[str, ...]] = ("int", "binary")
     takes_encoded: bool = False
     site: Site
     manager: Any

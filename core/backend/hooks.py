@@ -1,4 +1,4 @@
-"""The hooks that a plugin implements. They only register things; the order of work lives in BaseManager."""
+"""The hooks that a plugin implements. They only register things; the core keeps the order of work."""
 
 from collections.abc import Sequence
 from typing import Any

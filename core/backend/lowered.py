@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from core.backend.handler import BaseHandler
 from core.errors import CoreError, UnsupportedError
 from core.graph.inputs import unique
+from core.graph.notes import notes
 from core.graph.recording.execution import Values, arguments, evaluate, execute, output_nodes
 from core.graph.recording.trace import Trace
 from core.graph.sites.site import Site
@@ -48,8 +49,8 @@ class LoweredModel(nn.Module):
         for handler in self.handlers:
             self.add_module(unique(_identifier(handler.site.key), taken), handler)
         for node in trace.graph.find_nodes(op="get_attr"):
-            self._constants[node] = unique(_identifier(node.meta["name"]), taken)
-            self.register_buffer(self._constants[node], node.meta["value"])
+            self._constants[node] = unique(_identifier(notes(node).name), taken)
+            self.register_buffer(self._constants[node], notes(node).value)
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -77,22 +78,24 @@ class Run:
         self._lowered = lowered
         self._real: dict[fx.Node, Any] = {}
         self.calls: dict[fx.Node, tuple[tuple[Any, ...], dict[str, Any]]] = {}
-        self.values = execute(lowered._graph, inputs, self._step)
+        execution = execute(lowered._graph, inputs, self._step)
+        self.values = dict(execution.values)
+        self.values.update(execution.steps())
 
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._decode(node, self.values) for node in output_nodes(self._lowered._graph))
+        return tuple(self._decode(node) for node in output_nodes(self._lowered._graph))
 
     def results(self) -> dict[str, Tensor]:
         """What each handler returned, under the `key` of its last site."""
         found = {handler.last_site.key: self.values[node] for node, handler in self._lowered._handler_at.items()}
         return {key: value for key, value in found.items() if isinstance(value, Tensor)}
 
-    def _decode(self, node: fx.Node, values: Values) -> Any:
+    def _decode(self, node: fx.Node) -> Any:
         head = self._lowered._head_of.get(node)
         if head is None:
-            return values[node]
+            return self.values[node]
         if head not in self._real:
-            self._real[head] = self._lowered._handler_at[head].decode(values[head])
+            self._real[head] = self._lowered._handler_at[head].decode(self.values[head])
         return self._real[head]
 
     def _step(self, node: fx.Node, values: Values) -> Any:
@@ -102,10 +105,10 @@ class Run:
         if node not in lowered._sites:
             return evaluate(node, {source: self._measured(source, values) for source in node.all_input_nodes})
         if node not in lowered._handler_at:  # absorbed: the handler before it has already done its work
-            return values[lowered._head_of[node]]
+            return self.values[lowered._head_of[node]]
         handler = lowered._handler_at[node]
         try:
-            given = values if handler.takes_encoded else {x: self._decode(x, values) for x in node.all_input_nodes}
+            given = values if handler.takes_encoded else {x: self._decode(x) for x in node.all_input_nodes}
             self.calls[node] = args, kwargs = arguments(node, given)
             return handler(*args, **kwargs)
         except CoreError:

@@ -1,66 +1,89 @@
 """Gives each site its handler, and collects every problem on the way."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx, nn
 
 from core.backend.handler import AsIsHandler, BaseHandler
+from core.backend.registry import Registry
 from core.backend.report import Problem
 from core.errors import CoreError, PluginError
 from core.graph.leaves import overrides_forward
 from core.graph.recording.execution import execute
 from core.graph.recording.replay import scrambled
 from core.graph.sites.preparation import Prepared
-from core.graph.sites.site import Site
+from core.graph.sites.site import Site, layer_tensors
 from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
 from core.quant.quantizers import BiasQuantizer
 from core.tensor import algebra
-
-if TYPE_CHECKING:
-    from core.backend.manager import BaseManager
+from core.tensor.quant_tensor import grid_of
 
 
-def build_handlers(prepared: Prepared, manager: "BaseManager") -> tuple[dict[fx.Node, BaseHandler], list[Problem]]:
+def match_handlers(
+    prepared: Prepared, manager: Any, registry: Registry
+) -> tuple[dict[fx.Node, BaseHandler], list[Problem]]:
     handlers: dict[fx.Node, BaseHandler] = {}
     problems = list(_model_problems(prepared))
-    for failure in manager._registry.failures:
+    for failure in registry.failures:
         problems.append(Problem(failure.layer, f"this plugin is left out: {failure.cause}", failure.remedy, "warning"))
     absorbed: set[Site] = set()
     by_site: dict[Site, list[Problem]] = {}
     for node, site in prepared.sites.items():
-        if site in absorbed:
-            continue
-        choice = _choose(site, manager)
-        if isinstance(choice, Problem):
-            by_site[site] = [choice]
-            continue
-        try:
-            handler = choice()
-            handler.site, handler.manager = site, manager
-            handler.prepare_for_export(site)
-        except PluginError:
-            raise
-        except CoreError as error:
-            by_site[site] = [Problem(site.name, error.cause, error.remedy)]
-            continue
-        except Exception as error:
-            remedy = f"Report this to the makers of `{choice.__module__}`."
-            raise PluginError(f"{choice.__name__} failed: {error!r}.", remedy, site.name) from error
-        handlers[node] = handler
-        absorbed.update(handler.absorbed)
+        site._held = layer_tensors(site)  # so that the weight is quantized once
+        problems += _bias_problems(site)
+        found = None if site in absorbed else _prepared_handler(site, manager, registry)
+        site._held = None
+        if isinstance(found, Problem):
+            by_site[site] = [found]
+        elif found is not None:
+            handlers[node] = found
+            absorbed.update(found.absorbed)
     manager.review(list(handlers.values()))
     by_site |= {handler.site: handler._problems for handler in handlers.values()}
     return handlers, problems + [problem for site in prepared.sites.values() for problem in by_site.get(site, ())]
 
 
-def _choose(site: Site, manager: "BaseManager") -> type[BaseHandler] | Problem:
+def _prepared_handler(site: Site, manager: Any, registry: Registry) -> BaseHandler | Problem:
+    choice = _choose(site, manager, registry)
+    if isinstance(choice, Problem):
+        return choice
+    if refusal := _unclaimed_grid(choice, site, manager.name):
+        return refusal
+    try:
+        handler = choice()
+        handler.site, handler.manager = site, manager
+        handler.prepare_for_export(site)
+    except PluginError:
+        raise
+    except CoreError as error:
+        return Problem(site.name, error.cause, error.remedy)
+    except Exception as error:
+        remedy = f"Report this to the makers of `{choice.__module__}`."
+        raise PluginError(f"{choice.__name__} failed: {error!r}.", remedy, site.name) from error
+    handler._problems += filter(None, (_unclaimed_grid(choice, each, manager.name) for each in handler.absorbed))
+    return handler
+
+
+def _unclaimed_grid(handler: type[BaseHandler], site: Site, target: str) -> Problem | None:
+    """An ordinary operator that stays as it is computes on real values, and so takes any kind."""
+    claimed = vars(handler).get("grid_kinds", BaseHandler.grid_kinds)
+    grids = [("input", grid) for grid in site.input_grids] + [("result", site.output_grid)]
+    for what, grid in [*grids, *((name, grid_of(x)) for name, x in layer_tensors(site).items())]:
+        if grid is not None and grid.kind not in claimed and handler is not AsIsHandler:
+            message = f"its {what} is {grid.name}, and target '{target}' takes only {' and '.join(claimed)} grids here."
+            remedy = "Quantize it with a spec of such a kind, as `Int` is for int, or choose another target."
+            return Problem(site.name, f"{site.part}: {message}" if site.part else message, remedy)
+    return None
+
+
+def _choose(site: Site, manager: Any, registry: Registry) -> type[BaseHandler] | Problem:
     layer, target = site.layer, manager.name
     candidates: list[Any] = [site.function] if layer is None else list(type(layer).__mro__)
     if isinstance(layer, QuantLayer):  # a handler for the float layer would drop the quantizers
         candidates = [cls for cls in candidates if issubclass(cls, QuantLayer)]
-    found = manager._registry.handler_for(site, candidates)
+    found = registry.handler_for(site, candidates)
     kind = type(layer).__name__ if layer is not None else site.name.rpartition(".")[2]
     if found is None:
         if not isinstance(layer, QuantLayer) and manager.keeps(site):
@@ -81,19 +104,20 @@ def _model_problems(prepared: Prepared) -> Iterator[Problem]:
     if not any(isinstance(site.layer, QuantLayer) for site in sites.values()):
         name = type(trace.model).__name__
         yield Problem(name, "nothing in it is quantized.", "Build it from the layers of `core.nn`.", "warning")
-    elsewhere = execute(trace.graph, scrambled(trace.example).tensors)
-    for node, site in sites.items():
-        if site.quantizes and site.output_grid is not None and not algebra.same(site.output_grid, elsewhere[node].grid):
+    quantizing: dict[fx.Node, Any] = {node: site for node, site in sites.items() if site.quantizes}
+    if all(site.layer.act_quant._is_steady for site in quantizing.values()):
+        return
+    for node, elsewhere in execute(trace.graph, scrambled(trace.example).tensors).steps():
+        if node in quantizing and not algebra.same(quantizing[node].output_grid, elsewhere.grid):
             remedy = "Keep the scale as state that stands still in eval mode."
-            yield Problem(site.name, "its grid changes with the input, but a file holds one grid.", remedy)
-        if isinstance(site.layer, WeightedLayer):
-            yield from _bias_problems(site, site.layer)
+            yield Problem(sites[node].name, "its grid changes with the input, but a file holds one grid.", remedy)
 
 
-def _bias_problems(site: Site, layer: WeightedLayer) -> Iterator[Problem]:
-    if layer.bias is not None and isinstance(layer.bias_quant, BiasQuantizer):
-        bias = layer.quant_bias(site.input_grids[0])
-        if ((bias.value - layer.bias).abs() > bias.scale + 1e-6 * layer.bias.abs()).any():
-            message = f"its bias does not fit in {bias.bit_width} bits at this weight scale, and is clipped."
-            remedy = "Give IntBias more bits. A `Binary` weight, or one with a `Fixed` scale, cannot widen."
-            yield Problem(site.name, message, remedy, "warning")
+def _bias_problems(site: Site) -> Iterator[Problem]:
+    layer: Any = site.layer
+    bias = site.bias
+    is_int_bias = isinstance(layer, WeightedLayer) and isinstance(layer.bias_quant, BiasQuantizer) and bias is not None
+    if is_int_bias and ((bias.value - layer.bias).abs() > bias.scale + 1e-6 * layer.bias.abs()).any():
+        message = f"its bias does not fit in {bias.bit_width} bits at this weight scale, and is clipped."
+        remedy = "Give IntBias more bits. A `Binary` weight, or one with a `Fixed` scale, cannot widen."
+        yield Problem(site.name, message, remedy, "warning")

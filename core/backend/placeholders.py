@@ -1,5 +1,6 @@
 """Functions that compute in torch, and become one ONNX node each in an export."""
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,11 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
+from core._torch import private
 from core.errors import PluginError
 
 # Marks the nodes of placeholders, which constant folding must leave as they are.
 PLACEHOLDER_MARK = "core.placeholder"
+# Set while the core writes the nodes itself, from the calls that a TorchFunctionMode hears.
+LISTENING = contextvars.ContextVar("listening", default=False)
 
 
 class Placeholder:
@@ -30,11 +35,11 @@ class Placeholder:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.onnx.is_in_onnx_export():
             return self.body(*args, **kwargs)
-        from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-        with disable_proxy_modes_tracing():  # the body gives the shape and the type, and stays out of the graph
+        if LISTENING.get():
+            return handle_torch_function(self, (), *args, **kwargs)
+        with private("untraced")():  # the body gives the shape and the type, and stays out of the graph
             result = self.body(*args, **kwargs)
-        inputs, attributes = self._split(args, kwargs)
+        inputs, attributes = self.split(args, kwargs)
         return torch.onnx.ops.symbolic(
             f"{self.domain}::{self.op_type}",
             inputs,
@@ -45,7 +50,7 @@ class Placeholder:
             metadata_props={PLACEHOLDER_MARK: "1"},
         )
 
-    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Tensor | None], dict[str, Any]]:
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Tensor | None], dict[str, Any]]:
         """The node's inputs, and its attributes with their defaults. An attribute of None is left out."""
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import CellType, FunctionType
 from typing import Any
 
+from core._torch import comes_from
 from core.tensor.nesting import leaves, map_leaves
 
 
@@ -48,7 +49,7 @@ class Rebinder:
 
 def _is_torchs(function: FunctionType) -> bool:
     """These hold no model, and are recognised by identity."""
-    return (function.__module__ or "").startswith(("torch.", "core."))
+    return comes_from(function, "torch", "core")
 
 
 def _globals_read(function: FunctionType) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from core._torch import comes_from, compiled_model, pytree
 from core.errors import ConfigError
 from core.tensor.quant_tensor import is_quant_tensor, plain
 
@@ -23,7 +23,7 @@ class Tree:
 
     names: tuple[str, ...]
     _leaves: tuple[Any, ...]  # `Tensor`, the class, stands where a tensor was
-    _spec: pytree.TreeSpec
+    _spec: Any
 
     @classmethod
     def split(cls, value: Any, stem: str = "", taken: Iterable[str] = ()) -> tuple["Tree", list[Tensor]]:
@@ -96,6 +96,14 @@ class Inputs:
             raise ConfigError("the input holds no tensor.", "Pass the tensors that `forward` takes.", name)
         return cls(tree, [tensor.detach() for tensor in tensors], signature)
 
+    @classmethod
+    def of_example(cls, model: nn.Module, example: Any) -> "Inputs":
+        """A copy, on the CPU, of the example that a verb was given."""
+        inputs = cls.bind(model, *example_call(example)).to("cpu").cloned()
+        if inputs.batch_size == 0:
+            raise ConfigError("the example is an empty batch.", "Pass at least one sample.", type(model).__name__)
+        return inputs
+
     def as_call(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and keywords for `forward`, with `tensors` in the tensors' places."""
         arguments = self.tree.join(tensors)
@@ -123,6 +131,11 @@ class Inputs:
         """Which tensors have the batch as their first dimension."""
         return [tensor.dim() > 0 and len(tensor) == self.batch_size for tensor in self.tensors]
 
+    @property
+    def batch_dims(self) -> tuple[tuple[int, int], ...]:
+        """Those dimensions, each as the index of its tensor and 0."""
+        return tuple((index, 0) for index, flag in enumerate(self.batched) if flag)
+
     def take(self, size: int, start: int = 0, batched: Sequence[bool] | None = None) -> "Inputs":
         """`size` samples from `start` on, beginning again when they run out."""
         pairs = zip(self.tensors, batched or self.batched, strict=True)
@@ -131,6 +144,15 @@ class Inputs:
     def call(self, model: Callable[..., Any]) -> Any:
         args, kwargs = self.as_call(self.tensors)
         return model(*args, **kwargs)
+
+
+def each_batch(batches: Any) -> Iterable[Any]:
+    """A lone tensor, array or dict is one batch."""
+    if isinstance(batches, Tensor | np.ndarray | Mapping):
+        return [batches]
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise ConfigError(f"`batches` cannot be {batches!r}.", "Pass a data loader or a list of batches.")
+    return batches  # type: ignore[no-any-return]
 
 
 def example_call(example: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -156,4 +178,4 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise ConfigError(f"the model is a {type(model).__name__}.", "Pass a `torch.nn.Module` as the first argument.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    return unwrap(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+    return unwrap(compiled_model(model)) if comes_from(type(model), "torch._dynamo") else model

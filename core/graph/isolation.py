@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from core._torch import Conv
 from core.errors import ConfigError
 from core.graph.closures import Rebinder
 from core.graph.inputs import unwrap
@@ -48,21 +49,38 @@ def quiet(*loggers: str) -> Iterator[None]:
         yield
 
 
-def eval_copy(model: nn.Module) -> nn.Module:
+def eval_copy(model: nn.Module, shares_weights: bool = False) -> nn.Module:
     """A deep copy on the CPU, in eval mode."""
-    result = copy_of(model).cpu()
+    result = copy_of(model, shares_weights).cpu()
     result.eval()
     return result
 
 
-def copy_of(model: nn.Module) -> nn.Module:
-    """A deep copy that shares nothing with the model, not even through a closure."""
+@contextlib.contextmanager
+def discarding(copied: nn.Module) -> Iterator[None]:
+    """Frees a copy's parameters on exit. Its graphs hold it in cycles, which would wait for the garbage collector."""
+    try:
+        yield
+    finally:
+        for parameter in copied.parameters():
+            if type(parameter) is nn.Parameter:
+                parameter.data = torch.empty(0, dtype=parameter.dtype)
+
+
+def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
+    """A deep copy that shares nothing with the model, not even through a closure.
+
+    With `shares_weights`, its convolutions and linear layers share the memory of theirs. That is only for a model that
+    the core has made or copied itself.
+    """
     model = unwrap(model)
     require_whole(model)
     held = [leaf for module in model.modules() for leaf in leaves(vars(module))]
     # `deepcopy` refuses tensors with a history, such as a pruned weight or an activation kept for a loss.
     tensors = [*map(exact, held), *[leaf.scale for leaf in held if is_quant_tensor(leaf)]]
     memo: dict[int, Any] = {id(x): x.detach().clone() for x in tensors if isinstance(x, Tensor) and not x.is_leaf}
+    if shares_weights:
+        memo |= {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in _read_only_weights(model)}
     functions = Rebinder(held, memo)
     try:
         with torch.inference_mode(False):
@@ -73,6 +91,17 @@ def copy_of(model: nn.Module) -> nn.Module:
         raise ConfigError(f"the model cannot be copied: {error}", remedy, type(model).__name__) from error
     functions.finish()
     return result
+
+
+def _read_only_weights(model: nn.Module) -> list[nn.Parameter]:
+    """Those that only convolutions and linear layers hold, and that a traced model's own code cannot change."""
+    nodes = model.graph.find_nodes(op="get_attr") if isinstance(model, fx.GraphModule) else []
+    read = {node.target for node in nodes}
+    exposed = {id(x) for name, x in model.named_parameters(remove_duplicate=False) if name in read}
+    exposed |= {
+        id(x) for each in model.modules() if not isinstance(each, nn.Linear | Conv) for x in each.parameters(False)
+    }
+    return [x for x in model.parameters() if type(x) is nn.Parameter and id(x) not in exposed]
 
 
 def _rebind_scripts(model: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import fx, nn
 
+from core._torch import comes_from
 from core.graph.isolation import bare
+from core.graph.notes import annotate, notes
 from core.graph.scripted import is_scripted
 from core.nn import QuantEltwiseAdd, QuantIdentity, QuantLayer
 from core.quant import Quantizer
@@ -19,10 +21,10 @@ def is_leaf(module: nn.Module, handled: tuple[type, ...]) -> bool:
     """
     whole = (QuantLayer, Quantizer, *handled)
     for cls in whole:
-        is_torchs = cls.__module__.startswith("torch.nn.") and cls is not nn.Module
+        is_torchs = comes_from(cls, "torch.nn") and cls is not nn.Module
         if isinstance(module, cls) and not (is_torchs and overrides_forward(module, cls)):
             return True
-    is_torch_layer = type(module).__module__.startswith("torch.nn.modules") and not isinstance(module, _CONTAINERS)
+    is_torch_layer = comes_from(type(module), "torch.nn.modules") and not isinstance(module, _CONTAINERS)
     return is_torch_layer and not any(isinstance(child, whole) for child in module.modules())
 
 
@@ -40,7 +42,7 @@ def is_trainable_leaf(module: nn.Module) -> bool:
 def weight_hooks(module: nn.Module) -> dict[int, Any]:
     """The hooks with which torch's utilities compute a weight before each call."""
     hooks = module._forward_pre_hooks.items()
-    return {key: hook for key, hook in hooks if type(hook).__module__.startswith("torch.nn.utils")}
+    return {key: hook for key, hook in hooks if comes_from(type(hook), "torch.nn.utils")}
 
 
 def overrides_forward(layer: nn.Module, base: type) -> bool:
@@ -48,7 +50,7 @@ def overrides_forward(layer: nn.Module, base: type) -> bool:
     if "forward" in vars(layer):
         return True
     below = type(layer).__mro__[: type(layer).__mro__.index(base)]
-    foreign = [cls for cls in below if not cls.__module__.startswith(("core.", "torch."))]
+    foreign = [cls for cls in below if not comes_from(cls, "core", "torch")]
     return any(name in vars(cls) for cls in foreign for name in ("forward", "compute"))
 
 
@@ -56,18 +58,18 @@ def detach_layers(graph: fx.Graph) -> None:
     """Gives each layer's node a bare copy of the layer, and each `input_quant` and `output_quant` a node of its own.
 
     What the hooks did is already in the graph. A split-off quantizer becomes a QuantIdentity, named after its layer,
-    with its slot in `meta["part"]`. A target then needs one handler for all three, and a check can look between them.
+    with its slot as its `part`. A target then needs one handler for all three, and a check can look between them.
     """
     for node in graph.find_nodes(op="call_module"):
-        layer = node.meta["layer"]
+        layer = notes(node).layer
         if isinstance(layer, Quantizer):
             layer, node.args, node.kwargs = QuantIdentity(bare(layer)).eval(), node.args[:1], {}
-        node.meta["layer"] = layer = bare(layer)
+        notes(node).layer = layer = bare(layer)
         if getattr(layer, "inplace", False):
             layer.inplace = False
         if isinstance(layer, QuantLayer):
             layer.return_quant_tensor = True
-            if type(layer).forward.__module__.startswith("core."):  # another forward may use them in another way
+            if comes_from(type(layer).forward, "core"):  # another forward may use them in another way
                 _split_quantizers(node, layer)
 
 
@@ -77,8 +79,7 @@ def _split_quantizers(node: fx.Node, layer: QuantLayer) -> None:
     def quantized(source: fx.Node, slot: str) -> fx.Node:
         new = graph.create_node("call_module", f"{node.target}.{slot}", (source,), name="layer")
         alone = QuantIdentity(getattr(layer, slot), return_quant_tensor=True).eval()
-        new.meta.update(node.meta, layer=alone, part=slot, marks=())
-        return new
+        return annotate(new, node, layer=alone, part=slot, marks=())
 
     if layer.input_quant is not None:
         count = 2 if isinstance(layer, QuantEltwiseAdd) else 1
@@ -88,6 +89,6 @@ def _split_quantizers(node: fx.Node, layer: QuantLayer) -> None:
     if layer.output_quant is not None:
         with graph.inserting_after(node):
             new = quantized(node, "output_quant")
-        new.meta["marks"] = node.meta.pop("marks", ())
+        notes(new).marks, notes(node).marks = notes(node).marks, ()
         node.replace_all_uses_with(new, lambda user: user is not new)
         layer.output_quant = None

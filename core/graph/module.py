@@ -12,11 +12,11 @@ from torch import fx, nn
 from core.errors import ConfigError, TraceError
 from core.graph.isolation import bare
 from core.graph.leaves import is_trainable_leaf, weight_hooks
+from core.graph.notes import annotate, origin_of
 from core.quant.state import check_checkpoint
 from core.tensor.nesting import map_leaves
 
 GRAPH_VERSION = 1
-_ORIGIN = ("scope", "line")
 _OWN = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
 
 
@@ -55,7 +55,7 @@ class TracedModule(_Indexed, fx.GraphModule):
     def recompile(self) -> Any:
         code = super().recompile()
         own = [node for node in self.graph.nodes if node.op != "call_module"]  # a layer has its own name
-        origins = {node.name: {key: node.meta[key] for key in _ORIGIN if key in node.meta} for node in own}
+        origins = {node.name: origin_of(node) for node in own}
         lines = enumerate(self.code.splitlines(), 1)
         vars(self)["_origins"] = {number: origins.get(line.strip().partition(" ")[0], {}) for number, line in lines}
         return code
@@ -98,7 +98,7 @@ class TracedModule(_Indexed, fx.GraphModule):
             (
                 *(node.op, node.name, _by_name(node.target)),
                 map_leaves(lambda x: _Result(x.name) if isinstance(x, fx.Node) else x, (node.args, node.kwargs)),
-                {key: node.meta[key] for key in _ORIGIN if key in node.meta},
+                origin_of(node),
             )
             for node in self.graph.nodes
         ]
@@ -108,10 +108,9 @@ class TracedModule(_Indexed, fx.GraphModule):
         attributes, nodes = state
         vars(self).update(attributes, _constants=[*map(_found, attributes["_constants"])])
         graph, made = fx.Graph(), dict[str, fx.Node]()
-        for op, name, target, call, meta in nodes:
+        for op, name, target, call, origin in nodes:
             args, kwargs = map_leaves(lambda x: made[x] if isinstance(x, _Result) else x, call)
-            made[name] = graph.create_node(op, _found(target), args, kwargs, name=name)
-            made[name].meta.update(meta)
+            made[name] = annotate(graph.create_node(op, _found(target), args, kwargs, name=name), **origin)
         self.graph = graph
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -162,7 +161,7 @@ def _by_name(value: Any) -> Any:
     name = torch.overrides.resolve_name(value) if callable(value) and not isinstance(value, type) else None
     if name is None:
         return value
-    is_operator = isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_operator = isinstance(value, type(torch.ops.aten.add) | type(torch.ops.aten.add.Tensor))
     return _Function(f"torch.ops.{name}" if is_operator else name)
 
 

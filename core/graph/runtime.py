@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from core._torch import pytree
 from core.errors import TraceError
 from core.tensor.quant_tensor import is_quant_tensor, plain
 

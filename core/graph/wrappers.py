@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from core.graph.notes import annotate
 from core.graph.scripted import ScriptModuleWrapper, torchscript_wrapper
 
 __all__ = ["FloatWrapper", "IntWrapper", "ScriptModuleWrapper", "StrWrapper", "torchscript_wrapper"]
@@ -87,7 +88,7 @@ def _recorded(function: Callable[..., Any], takes: Any, reflected: bool = False)
         graph, locate = live[0].node.graph, live[0].locate
         arguments: tuple[Any, ...] = tuple(node_of(x) or unwrap(x) for x in operands)
         if isinstance(result, bool):
-            graph.call_function(guard, (function, *arguments, result)).meta["line"] = locate()
+            annotate(graph.call_function(guard, (function, *arguments, result)), line=locate())
             return result
         return wrap(result, graph.call_function(function, arguments), locate)
 
@@ -103,7 +104,7 @@ for _owner, _takes, _arithmetic in (
         _function = getattr(operator, f"__{_name}__")
         setattr(_owner, f"__r{_name}__", _recorded(_function, _takes, reflected=True))
         setattr(_owner, f"__{_name}__", _recorded(_function, _takes))
-    for _name in ("eq", "ne", "lt", "le", "gt", "ge") * (_owner is not IntWrapper):
+    for _name in () if _owner is IntWrapper else ("eq", "ne", "lt", "le", "gt", "ge"):
         setattr(_owner, f"__{_name}__", _recorded(getattr(operator, _name), _takes))
 for _function in (operator.neg, abs, round, math.floor, math.ceil, math.trunc):
     setattr(NumberWrapper, f"__{_function.__name__}__", _recorded(_function, int))

@@ -6,28 +6,22 @@ import os
 from types import ModuleType
 
 import torch
-from torch import Tensor, float32, nn
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from core._torch import dispatch_modes, in_functorch
 from core.errors import ConfigError, warn
 from core.kernels import portable
-
-_PLAIN = (Tensor, nn.Parameter)
+from core.kernels.portable import is_readable
 
 
 def native_for(x: Tensor, *others: Tensor) -> ModuleType | None:
     """`core.kernels.native`, if it is on, and may read these tensors' memory behind torch's back."""
-    if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
+    if is_compiling() or dispatch_modes() or in_functorch() or is_tracing():
         return None
     is_taken = is_readable(x) and x.numel() and all(map(is_readable, others))
     return _chosen(os.environ.get("CORE_JIT", "")) if is_taken else None
-
-
-def is_readable(x: Tensor) -> bool:
-    """Whether its values are float32 at its address. Batched gradients and autograd's zeros have no address."""
-    is_plain = type(x) in _PLAIN and x.dtype is float32 and x.is_cpu and not x.is_neg()
-    return is_plain and _has_storage(x) and x.data_ptr() != 0
 
 
 @functools.cache

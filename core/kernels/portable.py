@@ -7,8 +7,9 @@ error, at most one step. Above and below the range, `CLIPPED` steps are added or
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from core._torch import has_storage
 from core.kernels.rounding import ROUNDING
 
 UNIT = 4096.0
@@ -19,6 +20,12 @@ BORDER = UNIT * CLIPPED / 2  # between the residuals inside the range and those 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of type `dtype` are quantized: float32 at least."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether its values are float32 at its address. Batched gradients and autograd's zeros have no address."""
+    is_plain = type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu and not x.is_neg()
+    return is_plain and bool(has_storage(x)) and x.data_ptr() != 0
 
 
 def fake_quantize(

@@ -12,6 +12,7 @@ from core.nn.merge import QuantCat, QuantEltwiseAdd
 from core.nn.pool import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantMaxPool1d, QuantMaxPool2d
 from core.nn.scale_bias import QuantScaleBias
 from core.nn.upsample import QuantUpsample
+from core.nn.weighted import WeightedLayer
 
 __all__ = [
     "ClampQuantAccumulator",
@@ -38,4 +39,5 @@ __all__ = [
     "QuantTanh",
     "QuantUpsample",
     "TruncQuantAccumulator",
+    "WeightedLayer",
 ]

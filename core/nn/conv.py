@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from core._options import strict_options
+from core._torch import conv_forward
 from core.nn.layer import Quant
 from core.nn.weighted import INT8, WeightedLayer
 
@@ -44,14 +44,9 @@ class _QuantConv(WeightedLayer):
             return_quant_tensor=return_quant_tensor,
         )
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        assert isinstance(self, _ConvNd)
-        return self._conv_forward(x, weight, bias)
-
-    @property
-    def _in_channels(self) -> int:
-        assert isinstance(self, _ConvNd)
-        return self.in_channels
+    def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result: Tensor = conv_forward(self)(x, weight, bias)
+        return result
 
 
 class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvTransposeNd
 
 from core._options import require, strict_options
+from core._torch import Conv, padding_finder
 from core.nn.conv import Size
 from core.nn.layer import Quant, Value
-from core.nn.weighted import INT8, WeightedLayer
+from core.nn.weighted import INT8, WeightedLayer, WeightLayout
 from core.tensor.quant_tensor import exact
 
 
@@ -58,31 +58,28 @@ class _QuantConvTranspose(WeightedLayer):
     def forward(self, input: Value, output_size: Sequence[int] | None = None) -> Value:
         if output_size is None:
             return super().forward(input)
-        assert isinstance(self, _ConvTransposeNd)
         x = self._enter(input)
-        geometry: Any = self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation
-        extra = self._output_padding(exact(x), list(output_size), *geometry)
+        extra = output_padding_for(self, exact(x), output_size)
         return self._leave(self._accumulate(x if self.input_quant is None else self.input_quant(x), extra), input.dtype)
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, extra: Any = None) -> Tensor:
-        assert isinstance(self, _ConvTransposeNd)
+    def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None, extra: Any = None) -> Tensor:
+        assert isinstance(self, Conv)
         function = F.conv_transpose1d if weight.dim() == 3 else F.conv_transpose2d
         options: Any = self.stride, self.padding, extra or self.output_padding, self.groups, self.dilation
-        return function(x, self._as_stored(weight), bias, *options)
+        return function(x, self.weight_as_stored(weight), bias, *options)
 
-    def _by_output(self, weight: Tensor) -> Tensor:
+    def weight_by_output(self, weight: Tensor) -> Tensor:
         return torch.unflatten(weight, 0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
 
-    def _as_stored(self, by_output: Tensor) -> Tensor:
-        return self._by_output(by_output)  # swapping twice restores it
+    def weight_as_stored(self, by_output: Tensor) -> Tensor:
+        return self.weight_by_output(by_output)  # swapping twice restores it
 
     @property
-    def _in_channels(self) -> int:
-        return self.in_channels
+    def weight_layout(self) -> WeightLayout:
+        return WeightLayout(self.in_channels, self.out_channels, self.groups, 1 - self.weight.dim())
 
-    @property
-    def _out_channels(self) -> int:
-        return self.out_channels
+    def count_products(self, input_shape: torch.Size, output_shape: torch.Size) -> int:
+        return input_shape.numel() * self.weight.shape[1:].numel()
 
 
 class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
@@ -91,3 +88,9 @@ class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):  # type: ig
 
 class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
     """`nn.ConvTranspose2d`, quantized as `QuantConv2d` is. `per_channel` gives each output channel a scale."""
+
+
+def output_padding_for(layer: Any, x: Tensor, output_size: Sequence[int]) -> Any:
+    """The `output_padding` with which a transposed convolution gives `output_size`."""
+    geometry = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
+    return padding_finder(layer)(x, list(output_size), *geometry)

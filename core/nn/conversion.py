@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from core._torch import Conv, comes_from, conv_forward
 from core.nn.conv import QuantConv1d, QuantConv2d
 from core.nn.conv_transpose import QuantConvTranspose1d, QuantConvTranspose2d
 from core.nn.linear import QuantLinear, QuantTransposedLinear
@@ -13,7 +14,7 @@ from core.nn.weighted import WeightedLayer
 _Module = TypeVar("_Module", bound=nn.Module)
 
 # Layers with a matrix of weights, whether or not they have a quantized twin.
-MATRIX_LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+MATRIX_LAYERS = (nn.Linear, nn.Bilinear, Conv, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _TWINS: dict[type[nn.Module], Callable[..., WeightedLayer]] = {
     nn.Linear: QuantLinear,
     nn.Conv1d: QuantConv1d,
@@ -28,12 +29,8 @@ def weighted_twin(layer: nn.Module) -> WeightedLayer | None:
     base = next((cls for cls in _TWINS if isinstance(layer, cls)), None)
     if base is None or isinstance(layer, WeightedLayer) or nn.utils.parametrize.is_parametrized(layer):
         return None
-    changed = [
-        name
-        for name in ("forward", "_conv_forward")
-        if getattr(type(layer), name, None) is not getattr(base, name, None)
-    ]
-    if changed or "forward" in vars(layer):
+    is_changed = type(layer).forward is not base.forward or "forward" in vars(layer)
+    if is_changed or (base is not nn.Linear and conv_forward(type(layer)) is not conv_forward(base)):
         return None
     sizes = (1, 1) if base is nn.Linear else (1, 1, 1)
     twin = _TWINS[base](*sizes, device="meta", weight_quant=None)
@@ -43,7 +40,7 @@ def weighted_twin(layer: nn.Module) -> WeightedLayer | None:
 
 def is_transposed_linear(layer: nn.Module) -> bool:
     """Whether it is the `Conv1D` of transformers: a linear layer whose weight has the shape (inputs, outputs)."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+    return type(layer).__name__ == "Conv1D" and comes_from(type(layer), "transformers")
 
 
 def transposed_twin(weight: nn.Parameter, bias: nn.Parameter | None) -> QuantTransposedLinear:
@@ -66,4 +63,4 @@ def taking_over(new: _Module, old: nn.Module, *dropped: str) -> _Module:
 
 def tie_of(layer: WeightedLayer) -> Hashable:
     """Layers with the same one can share a quantizer. A transposed convolution has other outputs in the same weight."""
-    return id(layer.weight), getattr(layer, "transposed", False) and layer._groups
+    return id(layer.weight), getattr(layer, "transposed", False) and layer.weight_layout.groups

@@ -15,6 +15,7 @@ from core.nn.weighted import without_autocast
 from core.quant import Binary, Fixed
 from core.quant.format import Role
 from core.quant.loading import is_readable
+from core.tensor import Grid, QuantTensor
 from core.tensor.quant_tensor import exact
 
 
@@ -71,6 +72,12 @@ class HadamardClassifier(QuantLayer):
         with without_autocast(values.device.type):
             sums = F.linear(values, self.weight.to(values.dtype))
         return sums / torch.where(squares > 0, squares, 1.0).sqrt() * self.scale
+
+    def quant_constants(self, input_grid: Grid | None = None) -> dict[str, Value]:
+        return {"weight": QuantTensor(self.weight, Grid(scale=self.weight.new_ones(()), bits=1, kind="binary"))}
+
+    def count_products(self, input_shape: torch.Size, output_shape: torch.Size) -> int:
+        return output_shape.numel() * self.in_channels
 
     def as_linear(self) -> QuantLinear:
         """The products alone, for a target without a square root. Each sample's classes keep their order.

@@ -7,19 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from core._options import is_whole, require, suggestion
+from core._torch import comes_from
 from core.errors import ConfigError
 from core.kernels import wide_dtype
 from core.quant import Quantizer
 from core.quant.format import Role
 from core.quant.specs import Spec
 from core.quant.state import check_checkpoint
-from core.tensor import QuantTensor
+from core.tensor import Grid, QuantTensor
 from core.tensor.quant_tensor import cast, exact
 
 Value = Tensor | QuantTensor
 Quant = Spec | Quantizer | None
-
-SLOTS = ("input_quant", "weight_quant", "bias_quant", "act_quant", "output_quant")
 
 
 class QuantLayer(nn.Module, ABC):
@@ -39,9 +38,18 @@ class QuantLayer(nn.Module, ABC):
     Attributes:
         homogeneous: Set it in a subclass whose `compute` works on each channel alone, and turns a positive factor on a
             channel into the same factor on the result, as a pool does. Equalization then reaches across it.
+        quantizer_slots: The names under which the layer may hold a quantizer. A subclass can add its own. The slot
+            `NAME_quant` is for the layer's tensor `NAME` if it has one, and else for an activation.
     """
 
     homogeneous: ClassVar[bool] = False
+    quantizer_slots: ClassVar[tuple[str, ...]] = (
+        "input_quant",
+        "weight_quant",
+        "bias_quant",
+        "act_quant",
+        "output_quant",
+    )
     input_quant: Quantizer | None
     output_quant: Quantizer | None
     # The shape of the last input: a hint for `export`, and no part of the saved state.
@@ -67,6 +75,17 @@ class QuantLayer(nn.Module, ABC):
     @abstractmethod
     def compute(self, x: Value) -> Value:
         """The layer's own operation. It says which grid its output lies on by returning a QuantTensor."""
+
+    def quant_constants(self, input_grid: Grid | None = None) -> dict[str, Value] | None:
+        """The tensors that a call computes with, such as `weight` and `bias`, as QuantTensors where they are quantized.
+
+        `summary`, `save_integers` and `Site.weight` read them. With None, they watch the quantizers during a call.
+        """
+        return None
+
+    def count_products(self, input_shape: torch.Size, output_shape: torch.Size) -> int:
+        """How many multiplications by weights a call on a whole batch takes. `summary` and `BitWidthLoss` read it."""
+        return 0
 
     def forward(self, input: Value) -> Value:
         if type(input) is Tensor and input.dtype == torch.float32 and self._needs_no_grid:
@@ -112,8 +131,9 @@ class QuantLayer(nn.Module, ABC):
 
     def _role(self, slot: str) -> Role:
         name, kind = f"{type(self).__name__}.{slot}", slot.removesuffix("_quant")
-        if kind in ("weight", "bias"):
-            tensor = getattr(self, kind, None)
+        tensor = None if kind in ("input", "act", "output") else getattr(self, kind, None)
+        if kind in ("weight", "bias") or isinstance(tensor, Tensor):
+            kind = "bias" if "bias" in kind else "weight"
             return Role(name=name, kind=kind, channels=None if tensor is None else len(tensor))
         return Role(name=name, channels=self._channels, axis=1)
 
@@ -128,11 +148,11 @@ class QuantLayer(nn.Module, ABC):
         super().__setattr__(slot, quant)  # type: ignore[arg-type]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_ours = type(self).__module__.startswith("core.")  # a subclass may have slots and specs of its own
-        if is_ours and (name in SLOTS or isinstance(value, Spec)) and not hasattr(self, name):
-            slots = [slot for slot in SLOTS if hasattr(self, slot)]
-            raise ConfigError(f"it has no `{name}`.", suggestion(name, slots), type(self).__name__)
-        if name in SLOTS:
+        is_slot = name in self.quantizer_slots
+        # A user's subclass may fill any slot, and keep specs under other names.
+        if (is_slot or isinstance(value, Spec)) and comes_from(type(self), "core") and not hasattr(self, name):
+            raise ConfigError(f"it has no `{name}`.", suggestion(name, slots_of(self)), type(self).__name__)
+        if is_slot:
             self._set_quantizer(name, value)
         else:
             super().__setattr__(name, value)
@@ -140,3 +160,8 @@ class QuantLayer(nn.Module, ABC):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         check_checkpoint(self)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def slots_of(layer: QuantLayer) -> list[str]:
+    """The slots that this layer has, filled or empty."""
+    return [slot for slot in layer.quantizer_slots if hasattr(layer, slot)]

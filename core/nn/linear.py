@@ -37,7 +37,7 @@ class QuantLinear(WeightedLayer, nn.Linear):  # type: ignore[misc]
             return_quant_tensor=return_quant_tensor,
         )
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
 

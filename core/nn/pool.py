@@ -1,10 +1,10 @@
 """Pooling layers. Each computes what its torch layer does; only an `output_quant` rounds or truncates."""
 
 import math
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.utils import _pair
 
 from core._options import require, strict_options
 from core.nn.layer import Quant, QuantLayer, Value
@@ -115,6 +115,10 @@ class QuantAdaptiveAvgPool2d(QuantLayer, nn.AdaptiveAvgPool2d):  # type: ignore[
         # One sum and one division, as in hardware. torch's adaptive pool divides by the height, then by the width.
         height, width = (size // out for size, out in sizes)
         return _averaged(x, F.avg_pool2d(exact(x), (height, width)), height * width, height * width)
+
+
+def _pair(size: Any) -> tuple[Any, ...]:
+    return tuple(size) if isinstance(size, (tuple, list)) else (size, size)
 
 
 def _averaged(x: Value, y: Tensor, area: int, divisor: int) -> Value:

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from core._options import is_whole, require, strict_options
+from core._torch import BatchNorm
 from core.errors import ConfigError, warn
 from core.nn.layer import Quant
-from core.nn.weighted import INT8, WeightedLayer
+from core.nn.weighted import INT8, WeightedLayer, WeightLayout
 
 _TOLERATED_ERROR = 0.2  # of the result's root mean square
 
@@ -60,9 +60,9 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
 
         It warns if the rounding of the gains ruins the result.
         """
-        require(isinstance(norm, _BatchNorm), cls.__name__, "norm", type(norm), "one of torch's batch norms")
-        assert isinstance(norm, _BatchNorm)
-        if type(norm).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward) or "forward" in vars(norm):
+        require(isinstance(norm, BatchNorm), cls.__name__, "norm", type(norm), "one of torch's batch norms")
+        assert isinstance(norm, BatchNorm)
+        if type(norm).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward) or "forward" in vars(norm):
             cause = f"{type(norm).__name__} has a `forward` of its own, which would be lost."
             raise ConfigError(cause, "Split it into a plain batch norm and the rest.", cls.__name__)
         if any(map(nn.parameter.is_lazy, norm.buffers())):
@@ -81,14 +81,14 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
         return layer
 
     @torch.no_grad()
-    def _warn_if_far_from(self, norm: _BatchNorm, name: str) -> None:
-        """On inputs with the norm's statistics. A channel that hardly varies has a huge gain, which sets the scale."""
+    def _warn_if_far_from(self, norm: BatchNorm, name: str) -> None:
+        """Warns if rounding the gains ruins the result, as when a near-constant channel's huge gain sets the scale."""
         if self.weight_quant is None or not self.weight_quant.calibrated:
             return
         assert norm.running_mean is not None
         assert norm.running_var is not None
         (gain, offset), mean, variance = affine_of(norm), norm.running_mean.cpu(), norm.running_var.cpu()
-        rounded = deepcopy(self.weight_quant).eval()(self._by_output(self.weight)).value.flatten().cpu()
+        rounded = deepcopy(self.weight_quant).eval()(self.weight_by_output(self.weight)).value.flatten().cpu()
         error = ((rounded - gain).square() * (variance + mean.square())).sum()
         share = float((error / (gain.square() * variance + (gain * mean + offset).square()).sum()).sqrt())
         if share > _TOLERATED_ERROR:
@@ -104,33 +104,25 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return f"{self.num_features}, bias={self.bias is not None}"
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.dim() < 2 or x.shape[1] != self.num_features:
             cause = f"it has {self.num_features} channels, but got the shape {tuple(x.shape)}."
             raise ConfigError(cause, "Pass a batch with its channels in dimension 1.", self)
         shape = (-1, *[1] * (x.dim() - 2))
         return x * weight.reshape(shape) if bias is None else x * weight.reshape(shape) + bias.reshape(shape)
 
-    def _by_output(self, weight: Tensor) -> Tensor:
+    def weight_by_output(self, weight: Tensor) -> Tensor:
         return weight[:, None]
 
-    def _as_stored(self, by_output: Tensor) -> Tensor:
+    def weight_as_stored(self, by_output: Tensor) -> Tensor:
         return by_output[:, 0]
 
     @property
-    def _in_channels(self) -> int:
-        return self.num_features
-
-    @property
-    def _groups(self) -> int:
-        return self.num_features
-
-    @property
-    def _channel_axis(self) -> int:
-        return 1
+    def weight_layout(self) -> WeightLayout:
+        return WeightLayout(self.num_features, self.num_features, self.num_features, 1)
 
 
-def affine_of(norm: _BatchNorm) -> tuple[Tensor, Tensor]:
+def affine_of(norm: BatchNorm) -> tuple[Tensor, Tensor]:
     """The gain and the offset of a batch norm in eval mode, in float64 on the CPU."""
     assert norm.running_mean is not None
     assert norm.running_var is not None

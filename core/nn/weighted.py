@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -20,10 +20,25 @@ from core.tensor.quant_tensor import exact, grid_of
 INT8 = Int(8)
 
 
-class WeightedLayer(QuantLayer):
-    """A layer that sums products of its input with a weight.
+class WeightLayout(NamedTuple):
+    """The channels of a layer's input and output, its groups, and the dimension of both that holds the channels."""
 
-    Its quantizer sees the weight `by_output`, as (outputs, inputs per group, *kernel), whatever its own layout.
+    inputs: int
+    outputs: int
+    groups: int
+    axis: int
+
+
+class WeightedLayer(QuantLayer):
+    """The base of layers that sum products of their input with a weight. They take part in GPTQ and bias correction.
+
+    A subclass lists it ahead of a module that makes `weight` and `bias`, and writes `apply_weight`. The other methods'
+    defaults suit a weight of the shape (outputs, inputs per group, *kernel), which is what "by output" means here.
+
+    Args:
+        weight_quant: Quantizes the weight.
+        bias_quant: Quantizes the bias.
+        args, kwargs: As for `QuantLayer`.
     """
 
     weight: Tensor
@@ -33,27 +48,46 @@ class WeightedLayer(QuantLayer):
     # The grid of the last input: a hint, with which `quant_weight()` gives the weights that forward used.
     _input_grid: Grid | None = None
 
-    def __init__(self, *args: Any, weight_quant: Quant, bias_quant: Quant, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, weight_quant: Quant = INT8, bias_quant: Quant = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._set_quantizer("weight_quant", weight_quant)
         self._set_quantizer("bias_quant", bias_quant)
 
     @abstractmethod
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The float layer's arithmetic. `weight` is by output."""
+    def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The float layer's arithmetic on plain tensors. `weight` is by output."""
 
-    def _by_output(self, weight: Tensor) -> Tensor:
+    def weight_by_output(self, weight: Tensor) -> Tensor:
+        """Rearranges a tensor in the shape of `weight`, so that each output has a row. The quantizer sees that form."""
         return weight
 
-    def _as_stored(self, by_output: Tensor) -> Tensor:
-        """Undoes `_by_output`."""
+    def weight_as_stored(self, by_output: Tensor) -> Tensor:
+        """Undoes `weight_by_output`."""
         return by_output
+
+    @property
+    def weight_layout(self) -> WeightLayout:
+        """The sizes that follow from the weight and `groups`. If the channels lie elsewhere, `_replace` its `axis`."""
+        shape, groups = self.weight_by_output(self.weight).shape, getattr(self, "groups", 1)
+        return WeightLayout(shape[1] * groups, shape[0], groups, 1 - len(shape))
+
+    def input_rows(self, x: Tensor) -> Tensor:
+        """The vectors of `x` that meet the weight, as (rows, inputs). GPTQ takes its Hessian from them."""
+        return x.movedim(self.weight_layout.axis, -1).reshape(-1, self.weight_layout.inputs)
+
+    def quant_constants(self, input_grid: Grid | None = None) -> dict[str, Value]:
+        weight = self._weight(input_grid)
+        bias = self._bias(self._products_grid(input_grid, grid_of(weight)))
+        return {"weight": self._stored(weight)} | ({} if bias is None else {"bias": bias})
+
+    def count_products(self, input_shape: torch.Size, output_shape: torch.Size) -> int:
+        return output_shape.numel() * self.weight_by_output(self.weight).shape[1:].numel()
 
     def compute(self, x: Value) -> Value:
         return self._accumulate(x)
 
     def _accumulate(self, x: Value, *options: Any) -> Value:
-        """`options` go to `_multiply`."""
+        """`options` go to `apply_weight`."""
         input_grid = grid_of(x)
         if isinstance(self.bias_quant, BiasQuantizer) and input_grid is not None:
             self.__dict__["_input_grid"] = attrs.evolve(input_grid, scale=input_grid.scale.detach())
@@ -62,12 +96,14 @@ class WeightedLayer(QuantLayer):
         products = self._products_grid(input_grid, grid_of(weight)) if needs_grid else None
         bias = self._bias(products)
         with without_autocast(x.device.type):
-            y = self._multiply(exact(x), _wide(weight), None if bias is None else _wide(bias), *options)
+            y = self.apply_weight(exact(x), _wide(weight), None if bias is None else _wide(bias), *options)
         grid = products
         if products is not None and bias is not None:
             grid = algebra.add(products, bias.grid) if isinstance(bias, QuantTensor) else None
         if grid is not None and not grid.per_tensor:
-            grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * (y.dim() - 1 - self._channel_axis % y.dim())))
+            grid = attrs.evolve(
+                grid, scale=grid.scale.reshape(-1, *[1] * (y.dim() - 1 - self.weight_layout.axis % y.dim()))
+            )
         return y if grid is None else QuantTensor(y, grid)
 
     def _compute_values(self, x: Tensor) -> Tensor | None:
@@ -79,8 +115,8 @@ class WeightedLayer(QuantLayer):
         if bias is not None and (self.bias_quant is not None or bias.dtype != torch.float32):
             return None
         assert weight is not None
-        weight = None if torch.is_autocast_enabled("cpu") else quantizer._values(self._by_output(weight))
-        return None if weight is None else self._multiply(x, weight, bias)
+        weight = None if torch.is_autocast_enabled("cpu") else quantizer._values(self.weight_by_output(weight))
+        return None if weight is None else self.apply_weight(x, weight, bias)
 
     def quant_weight(self, input_grid: Grid | None = None) -> QuantTensor:
         """The quantized weight, in the shape of `weight`.
@@ -91,11 +127,15 @@ class WeightedLayer(QuantLayer):
         weight = self._weight(input_grid or self._usual_input_grid())
         if not isinstance(weight, QuantTensor):
             raise ConfigError("its weight is not quantized.", "Set `weight_quant`, or read `.weight`.", self)
-        if type(self)._as_stored is WeightedLayer._as_stored:
-            return weight
-        (grid,) = algebra.rearranged(weight.grid, weight.shape, lambda index: [self._as_stored(index)])
+        return self._stored(weight)  # type: ignore[return-value]
+
+    def _stored(self, weight: Value) -> Value:
+        """`weight_as_stored`, which takes a QuantTensor's scales along."""
+        if not isinstance(weight, QuantTensor) or type(self).weight_as_stored is WeightedLayer.weight_as_stored:
+            return weight if isinstance(weight, QuantTensor) else self.weight
+        (grid,) = algebra.rearranged(weight.grid, weight.shape, lambda index: [self.weight_as_stored(index)])
         return QuantTensor(
-            self._as_stored(exact(weight)), weight.grid if weight.scale.dim() == 0 else grid, weight._dtype
+            self.weight_as_stored(exact(weight)), weight.grid if weight.scale.dim() == 0 else grid, weight._dtype
         )
 
     def quant_bias(self, input_grid: Grid | None = None) -> QuantTensor:
@@ -110,12 +150,12 @@ class WeightedLayer(QuantLayer):
 
     def _usual_input_grid(self) -> Grid | None:
         if isinstance(self.bias_quant, BiasQuantizer) and self.input_quant is not None and self.input_quant.calibrated:
-            nothing = self.weight.new_empty(0, self._in_channels, *[0] * (-1 - self._channel_axis))
+            nothing = self.weight.new_empty(0, self.weight_layout.inputs, *[0] * (-1 - self.weight_layout.axis))
             return grid_of(self.input_quant(nothing))  # an empty batch changes no statistics
         return self._input_grid
 
     def _weight(self, input_grid: Grid | None) -> Value:
-        """By output."""
+        """The weight that a call on this input grid computes with, with a row for each output."""
         bias, min_scale = self.bias, None
         if bias is not None and isinstance(self.bias_quant, BiasQuantizer):
             if self.weight_quant is None:
@@ -124,8 +164,8 @@ class WeightedLayer(QuantLayer):
             if input_grid is not None and input_grid.per_tensor:
                 min_scale = self.bias_quant.min_weight_scale(_wide(bias), input_grid.scale)
         if self.weight_quant is None:
-            return self._by_output(self.weight)
-        weight: QuantTensor = self.weight_quant(self._by_output(self.weight), input_grid, min_scale=min_scale)
+            return self.weight_by_output(self.weight)
+        weight: QuantTensor = self.weight_quant(self.weight_by_output(self.weight), input_grid, min_scale=min_scale)
         return weight
 
     def _bias(self, products: Grid | None) -> Value | None:
@@ -135,38 +175,25 @@ class WeightedLayer(QuantLayer):
         """The grid of the sums of products, with one scale or a vector of them: one for each output channel."""
         if input_grid is None or weight_grid is None or not input_grid.per_tensor:
             return None
-        scale, outputs = weight_grid.scale, self._out_channels
+        scale, outputs = weight_grid.scale, self.weight_layout.outputs
         if not (weight_grid.per_tensor or scale.shape == (outputs, *[1] * (max(self.weight.dim(), 2) - 1))):
             return None
         low, high = algebra.product_span(input_grid, weight_grid)
         fan_in = int(self.weight.numel() // max(outputs, 1))  # sizes are tensors under `torch.jit.trace`
         scale = input_grid.scale.reshape(()) * scale.reshape(() if weight_grid.per_tensor else -1)
-        return algebra.covering(scale, low * fan_in, high * fan_in, input_grid)
-
-    @property
-    def _in_channels(self) -> int:
-        return self.weight.shape[1]
-
-    @property
-    def _out_channels(self) -> int:
-        return self.weight.shape[0]
-
-    @property
-    def _groups(self) -> int:
-        return getattr(self, "groups", 1)
-
-    @property
-    def _channel_axis(self) -> int:
-        """Of the input and the output."""
-        return 1 - self.weight.dim()
+        return algebra.covering(scale, low * fan_in, high * fan_in, input_grid, weight_grid)
 
     def _result_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
         return torch.promote_types(input_dtype, self.weight.dtype)
 
     def _role(self, slot: str) -> Role:
         role = super()._role(slot)
-        channels = self._in_channels if slot == "input_quant" else self._out_channels
-        return attrs.evolve(role, channels=channels, axis=self._channel_axis if role.kind == "activation" else 0)
+        inputs, outputs, _, axis = self.weight_layout
+        if slot not in QuantLayer.quantizer_slots:  # a subclass's own
+            return role
+        return attrs.evolve(
+            role, channels=inputs if slot == "input_quant" else outputs, axis=axis if role.kind == "activation" else 0
+        )
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from core.graph.notes import notes
 from core.nn.weighted import WeightedLayer
 from core.ptq.channels import Survey
 from core.ptq.regions import Region
@@ -32,7 +33,7 @@ _TINY = 1e-30
 
 def best_factors(region: Region, survey: Survey) -> Tensor:
     noises = list(_noises(region, survey))
-    logs = torch.zeros(region.channels, device=region.sinks[0].meta["layer"].weight.device)
+    logs = torch.zeros(region.channels, device=notes(region.sinks[0]).layer.weight.device)
     mean, square = torch.zeros_like(logs), torch.zeros_like(logs)
     for step in range(1, _STEPS + 1) if noises else ():  # Adam; importing torch's own takes seconds
         with torch.enable_grad():
@@ -47,7 +48,7 @@ def best_factors(region: Region, survey: Survey) -> Tensor:
 
 def by_input(layer: WeightedLayer) -> Tensor:
     """The weight as (groups, outputs, input channels, kernel)."""
-    weight, groups = layer._by_output(layer.weight.detach()), layer._groups
+    weight, groups = layer.weight_by_output(layer.weight.detach()), layer.weight_layout.groups
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
@@ -61,19 +62,19 @@ def _noises(region: Region, survey: Survey) -> Iterator[Noise]:
 
     gain = torch.zeros_like(size)  # how much of each channel's noise reaches the outputs, beside their power
     for node in region.sinks:
-        layer, total = node.meta["layer"], survey.result(node).power.sum().clamp(min=_TINY)
+        layer, total = notes(node).layer, survey.result(node).power.sum().clamp(min=_TINY)
         weight = by_input(layer).float()
         gain += weight.square().sum((1, 3)).view(region.channels, -1).sum(1) / total
         if isinstance(layer.weight_quant, RuleQuantizer):
             power = floored(survey.input(node).power, size.square(), _POWER_FLOOR) * weight.shape[3] / total
             yield functools.partial(_of_sink, layer.weight_quant.form, weight.abs().amax(3), power)
     for node in region.quantizers:
-        form = node.meta["layer"].act_quant.form
+        form = notes(node).layer.act_quant.form
         if form.channels is None:
             peak = survey.result(node).peak.view(region.channels, -1).amax(1)
             yield functools.partial(_of_shared_step, floored(peak, size, _PEAK_FLOOR) / _half_range(form), gain)
     for node in region.sources:
-        layer = node.meta["layer"]
+        layer = notes(node).layer
         quantizer = layer.weight_quant if isinstance(layer, WeightedLayer) else None
         if isinstance(quantizer, RuleQuantizer) and quantizer.form.channels is None:
             groups, outputs, _, taps = (weight := by_input(layer).float()).shape

@@ -2,23 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from core.errors import CalibrationError, ConfigError, CoreError
-from core.graph.inputs import Inputs
-
-
-def each_batch(batches: Any) -> Iterable[Any]:
-    if isinstance(batches, Tensor | np.ndarray | Mapping):
-        return [batches]
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise ConfigError(f"`batches` cannot be {batches!r}.", "Pass a data loader or a list of batches.")
-    return batches  # type: ignore[no-any-return]
+from core.errors import CalibrationError, CoreError
+from core.graph.inputs import Inputs, each_batch
 
 
 def count_of(batches: Any) -> int | None:

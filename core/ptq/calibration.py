@@ -12,8 +12,9 @@ from core.graph.inputs import Inputs, unwrap
 from core.graph.sites.examples import remember_inputs
 from core.ptq.batches import calls, count_of, progress_bar, running
 from core.ptq.headroom import Headroom
-from core.ptq.transaction import quantizers_of, transaction
+from core.ptq.transaction import transaction
 from core.quant import Quantizer, distributed
+from core.quant.provisional import quantizers_of
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule, as_rule
 
@@ -63,7 +64,7 @@ def set_scales(
     first: Inputs | None = None
     with (
         progress_bar(stream, "Calibrating", "batch", progress, count) as bar,
-        calibrating(quantizers_of(model), rule, groups),
+        _calibrating(quantizers_of(model), rule, groups),
         distributed.resharding(model),
         _failing_together(model, groups),
     ):
@@ -97,13 +98,11 @@ def _failing_together(model: nn.Module, groups: Sequence[Any]) -> Iterator[None]
 
 
 @contextlib.contextmanager
-def calibrating(
-    quantizers: Sequence[Quantizer], rule: ScaleRule | None = None, groups: Sequence[Any] = ()
-) -> Iterator[None]:
+def _calibrating(quantizers: Sequence[Quantizer], rule: ScaleRule | None, groups: Sequence[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for each in quantizers:
             if isinstance(each, TrackingQuantizer) and each.is_activation:
-                is_overruled = isinstance(rule, Headroom) and not each.seeks_least_error  # a default, and no choice
+                is_overruled = isinstance(rule, Headroom) and not each.seeks_least_error  # the default yields to a spec
                 stack.enter_context(each.calibrating(None if is_overruled else rule, groups))
             else:
                 stack.enter_context(each.calibrating())

@@ -6,6 +6,7 @@ import attrs
 import torch
 from torch import Tensor, fx
 
+from core.graph.notes import notes
 from core.nn.weighted import WeightedLayer
 from core.ptq.walks import Walk
 
@@ -47,11 +48,11 @@ class Survey:
         return all(bool(each.squares.isfinite().all()) for each in self._seen.values())
 
     def observe(self, walk: Walk) -> None:
-        for position, node in enumerate(walk.route.nodes):
+        for position, node in enumerate(walk.nodes):
             if node.op == "call_module":
-                key, layer = _key(node), node.meta["layer"]
+                key, layer = _key(node), notes(node).layer
                 if key in self._readers and isinstance(layer, WeightedLayer):
-                    self._note((key, "input"), walk.input_at(position), layer._channel_axis)
+                    self._note((key, "input"), walk.input_at(position), layer.weight_layout.axis)
                 result = dict(walk.steps(position + 1))[node]
                 if key in self._axes:
                     self._note((key, "result"), result, self._axes[key])
@@ -66,4 +67,4 @@ class Survey:
 
 
 def _key(node: fx.Node) -> Hashable:
-    return node.target, node.meta["turn"]
+    return node.target, notes(node).turn

@@ -1,4 +1,4 @@
-"""Makes a layer's measured second moments hold for data that was not seen."""
+"""Hessian damping, which keeps GPTQ from overfitting its calibration data."""
 
 import torch
 from torch import Tensor

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from core.errors import CalibrationError
 from core.graph.inputs import Inputs
+from core.graph.notes import notes
 from core.ptq.balance import best_factors, by_input
 from core.ptq.batches import first_calls, progress_bar, running
 from core.ptq.channels import Survey
@@ -36,25 +37,25 @@ def equalize_regions(model: nn.Module, batches: Sequence[Inputs], progress: bool
         raise CalibrationError(cause, "Remove them from the data and the weights.", type(model).__name__)
     for region in regions:
         _rescale(region, best_factors(region, survey), survey)
-    for quantizer in (each for node in axes for each in node.meta["layer"].children()):
+    for quantizer in (each for node in axes for each in notes(node).layer.children()):
         if isinstance(quantizer, TrackingQuantizer):
             quantizer.forget_scale()
 
 
 def _calls(route: Route) -> list[Any]:
-    return [node.meta.get("name") for node in route.nodes if node.op.startswith("call")]
+    return [notes(node).name for node in route.nodes if node.op.startswith("call")]
 
 
 def _rescale(region: Region, factors: Tensor, survey: Survey) -> None:
     """Keeps the survey right for the regions that come later."""
     for node in region.sources:
-        layer = node.meta["layer"]
+        layer = notes(node).layer
         layer.weight /= factors.view(-1, *[1] * (layer.weight.dim() - 1))
         if layer.bias is not None:
             layer.bias /= factors
         survey.result(node).squares /= factors.square()
     for node in region.sinks:
-        layer, channels = node.meta["layer"], survey.input(node)
+        layer, channels = notes(node).layer, survey.input(node)
         each, weight = factors.repeat_interleave(len(channels.peak) // region.channels), by_input(layer)
         layer.weight.copy_((weight * each.view(len(weight), 1, -1, 1)).reshape(layer.weight.shape))
         channels.squares /= each.square()

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from core._torch import BatchNorm
 from core.errors import TraceError
 from core.graph.inputs import Inputs
+from core.graph.notes import notes
 from core.nn.layer import Value
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import running
@@ -39,7 +40,7 @@ class Feed(ABC):
         """Whether this is a parameter that one layer alone reads, so that changing it changes nothing else."""
         return tensor is not None and self._holders[id(tensor)] == 1
 
-    def norm_after(self, path: str) -> _BatchNorm | None:
+    def norm_after(self, path: str) -> BatchNorm | None:
         """The batch norm that alone reads all of the layer's results."""
         return None
 
@@ -58,7 +59,7 @@ class GraphFeed(Feed):
         self._routes, self._cache_bytes = routes_of(model, batches), cache_bytes
         self._waiting: dict[int, tuple[Walk, Walk]] = {}
         self._nodes = [node for route in dict.fromkeys(self._routes) for node in route.nodes]
-        paths = [str(node.target) for node in self._nodes if isinstance(node.meta.get("layer"), WeightedLayer)]
+        paths = [str(node.target) for node in self._nodes if isinstance(notes(node).layer, WeightedLayer)]
         self.layers = {path: model.get_submodule(path) for path in paths}  # type: ignore[misc]
         self._originals = {id(x): x.detach().clone() for x in changeable(model)}
         self._holders = reader_counts(model, self._nodes)
@@ -70,15 +71,15 @@ class GraphFeed(Feed):
             if not positions:
                 continue
             walks = self._waiting.pop(index, None)
-            if walks is None or walks[0].has_passed(positions[0]):
+            if walks is None or walks[0].position > positions[0]:
                 walks = Walk(route, batch), Walk(route, batch, self._originals)
             for position in positions:
                 if position != positions[0]:  # what lies between the calls is not settled yet
                     walks = walks[0].fork(), walks[1].fork()
                 with running(self.model, batch, index):
                     pair, layer = (walks[0].input_at(position), walks[1].input_at(position)), self.layers[path]
-                    if pair[1].shape[layer._channel_axis] != layer._in_channels:
-                        raise ValueError(f"`{path}` takes {layer._in_channels} channels")
+                    if pair[1].shape[layer.weight_layout.axis] != layer.weight_layout.inputs:
+                        raise ValueError(f"`{path}` takes {layer.weight_layout.inputs} channels")
                 if position == positions[0]:
                     sizes[index] = sum(walk.size for walk in walks)
                     if sum(sizes.values()) <= self._cache_bytes:
@@ -87,11 +88,11 @@ class GraphFeed(Feed):
                         del sizes[index]
                 yield pair
 
-    def norm_after(self, path: str) -> _BatchNorm | None:
+    def norm_after(self, path: str) -> BatchNorm | None:
         layer_calls = [node for node in self._nodes if node.op == "call_module" and node.target == path]
-        users = [user for node in layer_calls for user in node.users if not user.meta.get("is_size")]
-        norm = users[0].meta.get("layer") if users else None
-        if not isinstance(norm, _BatchNorm) or norm.running_mean is None:
+        users = [user for node in layer_calls for user in node.users if not notes(user).is_size]
+        norm = notes(users[0]).layer if users else None
+        if not isinstance(norm, BatchNorm) or norm.running_mean is None:
             return None
         is_pair = set(users) == {
             node for node in self._nodes if node.op == "call_module" and node.target == users[0].target
@@ -130,5 +131,5 @@ class HookFeed(Feed):
 
 def changeable(model: nn.Module) -> list[Tensor]:
     """The tensors that a method may change, apart from the quantizers' own."""
-    layers = [module for module in model.modules() if isinstance(module, WeightedLayer | _BatchNorm)]
+    layers = [module for module in model.modules() if isinstance(module, WeightedLayer | BatchNorm)]
     return list({id(x): x for layer in layers for x in (*layer.parameters(False), *layer.buffers(False))}.values())

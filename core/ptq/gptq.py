@@ -4,9 +4,9 @@ The inputs are taken one at a time, and the weights of those that are left make 
 written here with one Cholesky factor of the Hessian, and no inverse. Coordinate descent then refines the result.
 """
 
-import copy
 from collections.abc import Callable
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from core.ptq.damping import damped
 from core.ptq.moments import Moments, as_weight, by_group
 from core.quant import AbsMax, MinMax
 from core.quant.quantizers import FollowingQuantizer, TrackingQuantizer
+from core.quant.snapshot import Snapshot
 from core.tensor import Grid
 from core.tensor.grid import snap
 from core.tensor.quant_tensor import exact
@@ -35,14 +36,14 @@ def choose_weights(layer: WeightedLayer, moments: Moments, input_grid: Grid | No
     """Changes the weight in place, unless that would raise the error. With `refits`, a learned scale may change too."""
     quantizer = layer.weight_quant
     assert quantizer is not None
-    problem, state = _Problem(layer, moments, input_grid), copy.deepcopy(quantizer.state_dict())
+    problem, snapshot = _Problem(layer, moments, input_grid), Snapshot(quantizer.modules())
     before = problem.current_cost()
     if refits and isinstance(quantizer, TrackingQuantizer):
         problem.search_scale(quantizer)
     layer.weight.copy_(problem.solve())
     if not problem.current_cost() <= before:  # a scale that follows the weights can move too far
         layer.weight.copy_(problem.original)
-        quantizer.load_state_dict(state)
+        snapshot.restore()
 
 
 class _Problem:
@@ -74,7 +75,11 @@ class _Problem:
         shares = variance * self._target.square()
         importance = variance * (1 + (shares / shares.mean(1, keepdim=True)).nan_to_num(0.0))
         importance = importance / importance.mean((1, 2), keepdim=True)
-        quantizer.refit(*(self._layer._by_output(self._restored(x)) for x in (self._target, importance)))
+        rows, counts = (
+            quantizer.form.rows(self._layer.weight_by_output(self._restored(x)))
+            for x in (self._target, importance.expand_as(self._target))
+        )
+        quantizer.start_from(*quantizer.fit_to_rows(rows, counts if quantizer.seeks_least_error else None))
         if not (self._is_small and self._is_well_sampled):
             return
         start, costs = quantizer.scale.clone(), []
@@ -92,7 +97,7 @@ class _Problem:
         for _ in range(3 if self._is_small else 1):
             refine(result, self._target, self._matrix, rounded)
         weight = self._restored(result)
-        if grid.kind == "int" and grid.rounding in _INSIDE:
+        if grid.is_uniform and grid.rounding in _INSIDE:
             weight = weight + _INSIDE[grid.rounding](weight) * grid.scale
         return weight.clamp(low, high)
 
@@ -100,10 +105,15 @@ class _Problem:
         grid = self._layer.quant_weight(self._input_grid).grid
         low, high = _bounds(self._layer, self.original)
         scale, lowest, highest = map(self._arranged, (grid.scale, snap(low, grid), snap(high, grid)))
+        zero_points = None if grid.zero_point is None else self._arranged(grid.zero_point)
 
         def rounded(x: Tensor, index: int) -> Tensor:
             step = scale[:, index]
-            x = torch.where(x >= 0, step, -step) if grid.kind == "binary" else (x / step).round_().mul_(step)
+            if grid.is_uniform:  # the nearest step, whatever the grid's own rounding
+                x = (x / step).round_().mul_(step)
+            else:
+                zero_point = None if zero_points is None else zero_points[:, index]
+                x = attrs.evolve(grid, scale=step, zero_point=zero_point).steps(x) * step
             return x.clamp_min_(lowest[:, index]).clamp_max_(highest[:, index])
 
         return rounded, grid, low, high
@@ -126,7 +136,7 @@ def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
     quantizer = layer.weight_quant
     if not isinstance(quantizer, FollowingQuantizer) or not isinstance(quantizer.rule, AbsMax | MinMax):
         return torch.full_like(weight, -torch.inf), torch.full_like(weight, torch.inf)
-    by_output = layer._by_output(weight)
+    by_output = layer.weight_by_output(weight)
     rows = quantizer.form.rows(by_output)
     smallest, largest = rows.min(1, keepdim=True), rows.max(1, keepdim=True)
     if quantizer.form.symmetric:
@@ -135,7 +145,7 @@ def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
     else:
         low, high, extremes = smallest.values, largest.values, torch.cat([smallest.indices, largest.indices], 1)
     low, high = (bound.expand_as(rows).scatter(1, extremes, rows.gather(1, extremes)) for bound in (low, high))
-    return layer._as_stored(low.reshape(by_output.shape)), layer._as_stored(high.reshape(by_output.shape))
+    return layer.weight_as_stored(low.reshape(by_output.shape)), layer.weight_as_stored(high.reshape(by_output.shape))
 
 
 def factorized(matrix: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from core._options import is_whole, require, strict_keywords
-from core.errors import CalibrationError, ConfigError, TraceError, warn
+from core._torch import comes_from
+from core.errors import CalibrationError, ConfigError, TraceError, UnsupportedError, warn
 from core.graph.inputs import Inputs, unwrap
 from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
@@ -20,7 +21,7 @@ from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import Feed, changeable, feed_for
 from core.ptq.gptq import choose_weights
 from core.ptq.headroom import Headroom
-from core.ptq.moments import Moments
+from core.ptq.moments import Moments, explains
 from core.ptq.transaction import transaction
 from core.quant import Quantizer, distributed
 from core.quant.base import not_calibrated
@@ -113,7 +114,7 @@ def _has_own_code(module: nn.Module) -> bool:
     """A quantized layer's code sees only that layer's inputs."""
     if isinstance(module, QuantLayer):
         return False
-    return not type(module).__module__.startswith(("core.", "torch.")) or any(map(_has_own_code, module.children()))
+    return not comes_from(type(module), "core", "torch") or any(map(_has_own_code, module.children()))
 
 
 @contextlib.contextmanager
@@ -155,6 +156,9 @@ def _fit_layer(feed: Feed, path: str, layer: WeightedLayer, weights: bool, biase
         return
     moments, grid = Moments(layer, len(feed.batches), second=weights), None
     for x, wanted in feed.inputs(path):
+        if not moments.count and not explains(layer, exact(x)):
+            cause = "its results are not its `input_rows` times its weight, so its error cannot be estimated."
+            raise UnsupportedError(cause, "Override `input_rows`, or derive it from QuantLayer to leave it out.", path)
         grid = grid or grid_of(x)
         moments.add(exact(x), wanted)
         if norm is not None and x.dim() != layer.weight.dim():  # the norm's channels are not the layer's

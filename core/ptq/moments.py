@@ -1,14 +1,13 @@
 """What a layer's output error depends on: sums over the patches that it multiplies with its weights."""
 
-import itertools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.conv import _ConvNd
 
+from core._torch import Conv, comes_from, conv_pads
 from core.kernels import wide_dtype
 from core.nn.weighted import WeightedLayer
 
@@ -74,7 +73,7 @@ class Moments:
         if self._second:
             self.gram = self.gram.triu_().add_(self.gram.triu(1).mT).div_(self.count)
             self.cross /= self.count
-            for vector, sign in itertools.compress(((shift, -1), (self.mean, 1)), (True, not centred)):
+            for vector, sign in [(shift, -1)] if centred else [(shift, -1), (self.mean, 1)]:
                 self.gram.baddbmm_(vector[..., None], vector[:, None], alpha=sign)
                 self.cross.baddbmm_(self.mean_miss[..., None], vector[:, None], alpha=sign)
 
@@ -84,28 +83,40 @@ class Moments:
         return (self.mean_miss + (change @ self.mean[..., None])[..., 0]).flatten()
 
 
+def explains(layer: WeightedLayer, x: Tensor) -> bool:
+    """Whether `input_rows` times the weight gives the layer's results. In any order, they have the same norm."""
+    if comes_from(layer.apply_weight, "core") or isinstance(layer, Conv):
+        return True
+    weight = layer.weight.to(x.dtype)
+    grouped, rows = by_group(layer, weight), layer.input_rows(x)
+    if rows.shape[1:] != (len(grouped) * grouped.shape[2],):
+        return False
+    products = rows.reshape(len(rows), len(grouped), -1).transpose(0, 1) @ grouped.mT
+    return bool(products.norm().isclose(layer.apply_weight(x, layer.weight_by_output(weight), None).norm(), 1e-3))
+
+
 def by_group(layer: WeightedLayer, like_weight: Tensor) -> Tensor:
     """A tensor that broadcasts against the weight, as (groups, outputs, inputs). The channel is the fastest index."""
-    by_output = layer._by_output(like_weight.expand(layer.weight.shape))
-    return by_output.movedim(1, -1).reshape(layer._groups, len(by_output) // layer._groups, -1)
+    by_output = layer.weight_by_output(like_weight.expand(layer.weight.shape))
+    return by_output.movedim(1, -1).reshape(
+        layer.weight_layout.groups, len(by_output) // layer.weight_layout.groups, -1
+    )
 
 
 def as_weight(layer: WeightedLayer, grouped: Tensor) -> Tensor:
     """Undoes `by_group`."""
-    outputs, channels, *kernel = layer._by_output(layer.weight).shape
-    return layer._as_stored(grouped.reshape(outputs, *kernel, channels).movedim(-1, 1))
+    outputs, channels, *kernel = layer.weight_by_output(layer.weight).shape
+    return layer.weight_as_stored(grouped.reshape(outputs, *kernel, channels).movedim(-1, 1))
 
 
 def _table(layer: WeightedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The padded input with a row of channels for each place, the first row of each patch, and its others' offsets."""
-    if not isinstance(layer, _ConvNd):
-        table = x.movedim(layer._channel_axis, -1).reshape(-1, layer._in_channels)
+    if not isinstance(layer, Conv):
+        table = layer.input_rows(x)
         return table, torch.arange(len(table)), torch.zeros(1, dtype=torch.long)
     x = x if x.dim() == layer.weight.dim() else x[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    x = (_spread(layer, x) if layer.transposed else F.pad(x, layer._reversed_padding_repeated_twice, mode)).movedim(
-        1, -1
-    )
+    x = (_spread(layer, x) if layer.transposed else F.pad(x, conv_pads(layer), mode)).movedim(1, -1)
     rows, rank = torch.arange(x.shape[:-1].numel()).view(x.shape[:-1]), x.dim() - 2
     for dim, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         rows = rows.unfold(1 + dim, dilation * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::dilation]

@@ -7,10 +7,11 @@ from typing import Any
 import attrs
 import torch
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from core._torch import BatchNorm, comes_from
 from core.graph.leaves import overrides_forward
 from core.graph.module import TracedModule
+from core.graph.notes import notes
 from core.graph.recording.recorder import function_name
 from core.graph.runtime import by_mode, only_in
 from core.graph.signatures import named_arguments
@@ -53,8 +54,8 @@ def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, tor
     calls = Counter(node.target for node in graph.find_nodes(op="call_module"))
 
     def can_change(node: fx.Node) -> bool:
-        layer = node.meta.get("layer")
-        base = next((cls for cls in (*_WEIGHTED, _BatchNorm) if isinstance(layer, cls)), None)
+        layer = notes(node).layer
+        base = next((cls for cls in (*_WEIGHTED, BatchNorm) if isinstance(layer, cls)), None)
         if layer is None or base is None or overrides_forward(layer, base) or calls[node.target] > 1:
             return False
         is_own = all(x is None or uses[id(x)] == 1 for x in (layer.weight, layer.bias)) and layer.weight is not None
@@ -93,26 +94,26 @@ def _join(region: Region, members: list[fx.Node], node: fx.Node, shapes: Any, ca
         fits = _axis(node, shapes) == region.axis and shapes[node][region.axis] == region.channels
     elif _passes(node, region, shapes):
         near += [source for source in node.all_input_nodes if source in shapes]
-        layer = node.meta.get("layer")
+        layer = notes(node).layer
         if isinstance(layer, ActivationLayer) and layer.act_quant is not None:
             region.quantizers.append(node)
     else:
         return False
     for user in node.users:
-        if can_change(user) and isinstance(user.meta["layer"], _WEIGHTED):
+        if can_change(user) and isinstance(notes(user).layer, _WEIGHTED):
             region.sinks.append(user)
             fits &= _axis(user, shapes) == region.axis
         elif _passes(user, region, shapes):
             near.append(user)
-        elif not user.meta.get("is_size"):
+        elif not notes(user).is_size:
             fits = False
     members += [each for each in dict.fromkeys(near) if each not in members]
     return fits
 
 
 def _axis(node: fx.Node, shapes: Mapping[fx.Node, torch.Size]) -> int:
-    layer, rank = node.meta["layer"], len(shapes[node])
-    if isinstance(layer, _BatchNorm) or rank == layer.weight.dim():
+    layer, rank = notes(node).layer, len(shapes[node])
+    if isinstance(layer, BatchNorm) or rank == layer.weight.dim():
         return 1
     return -1 if isinstance(layer, QuantLinear) else 0
 
@@ -122,13 +123,13 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
     operands = [shapes[x] for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node) and x in shapes]
     if node not in shapes or not operands or not node.op.startswith("call"):
         return False
-    layer, name = node.meta.get("layer"), function_name(node.target).strip("_") if callable(node.target) else ""
+    layer, name = notes(node).layer, function_name(node.target).strip("_") if callable(node.target) else ""
     if layer is not None:
         if not all(_adapts(each) for each in layer.children() if isinstance(each, Quantizer)):
             return False
         if isinstance(layer, QuantLayer) and layer.homogeneous:
             return len(operands) == 1 and region.axis == 1 and operands[0][:2] == shapes[node][:2]
-        if not type(layer).__module__.startswith(("torch.", "core.")):
+        if not comes_from(type(layer), "torch", "core"):
             return False
         layer = layer.module if isinstance(layer, QuantActivation) else layer
     before, after = operands[0], shapes[node]
@@ -155,6 +156,8 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
 def _adapts(quantizer: nn.Module) -> bool:
     """Whether its scale will follow the rescaled tensor, and it stands for no function of its own, as a sign does."""
     if isinstance(quantizer, RuleQuantizer):
-        is_sign = quantizer.form.kind == "binary" and quantizer.is_activation
-        return not isinstance(quantizer.rule, Fixed) and not is_sign
+        unit = quantizer.form.grid(torch.ones(()), None)
+        return not isinstance(quantizer.rule, Fixed) and (
+            unit.is_uniform if quantizer.is_activation else unit.is_integer
+        )
     return isinstance(quantizer, BiasQuantizer)

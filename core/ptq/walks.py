@@ -1,9 +1,9 @@
 """Takes batches through a model a few layers at a time, quantized and in float side by side."""
 
 import contextlib
-import copy
+import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,121 +12,87 @@ from torch import Tensor, fx, nn
 from core.errors import TraceError
 from core.graph.inputs import Inputs
 from core.graph.isolation import bare
-from core.graph.leaves import detach_layers, is_leaf
+from core.graph.leaves import is_leaf
+from core.graph.notes import notes
 from core.graph.objects import contents
-from core.graph.recording.execution import Values, arguments, evaluate, input_nodes, prune
+from core.graph.recording.execution import Execution, Values, arguments, evaluate, execute, input_nodes, prune
 from core.graph.recording.recorder import Recorder, function_name
-from core.graph.recording.trace import close, listen
+from core.graph.recording.trace import close, finished, listen
 from core.graph.scripted import is_scripted
 from core.nn import QuantLayer
-from core.nn.layer import SLOTS
+from core.nn.layer import slots_of
 from core.ptq.batches import size_of
-from core.ptq.transaction import quantizers_of
-from core.quant.quantizers import TrackingQuantizer
+from core.quant.provisional import provisional_scales
 from core.tensor.nesting import leaves, map_leaves
-from core.tensor.quant_tensor import exact, plain
+from core.tensor.quant_tensor import exact, is_tensor, plain
 
 
 class Route:
     """The graph of a live model for inputs of one shape. Its layers share the model's tensors and quantizers.
 
-    A layer's node has `meta["turn"]`, which counts that layer's calls. Raises `TraceError` if the model cannot be
-    recorded.
+    Raises `TraceError` if the model cannot be recorded.
     """
 
     def __init__(self, model: nn.Module, inputs: Inputs, is_replayed: bool) -> None:
-        with _any_scales(model):
+        with provisional_scales(model, keep=False), torch.random.fork_rng(devices=[]):
             recorder, result = listen(Recorder, model, inputs, lambda x: is_leaf(x, ()) or is_scripted(x))
-            outputs = [x for x in map(plain, contents(result)) if isinstance(x, Tensor)]
-            recorder.output(outputs)
-            self.graph, self.reads_sizes, self.example = recorder.graph, recorder.reads_sizes, inputs
-            prune(self.graph)
-            detach_layers(self.graph)
+            self.graph, self.example = finished(recorder, _tensors_in(result)), inputs
+            prune(self.graph)  # of its guards: a route serves the shape that it was recorded on
+            self.reads_sizes = recorder.reads_sizes
             self.nodes = [node for node in self.graph.nodes if node.op != "placeholder"]
-            self.last_use = {source: index for index, node in enumerate(self.nodes) for source in node.all_input_nodes}
             turns: Counter[Any] = Counter()
             for node in self.graph.find_nodes(op="call_module"):
                 turns[node.target] += 1
-                node.meta["turn"] = turns[node.target]
+                notes(node).turn = turns[node.target]
             if is_replayed:
                 others = inputs.replace([x.flip(-1) if x.dim() else x for x in inputs.tensors])
-                expected = [x for x in map(plain, contents(others.cloned().call(model))) if isinstance(x, Tensor)]
-                if not all(map(close, Walk(self, others, quick=False).outputs(), expected)):
+                expected = _tensors_in(others.cloned().call(model))
+                if not all(map(close, map(plain, execute(self.graph, others.tensors).outputs()), expected)):
                     raise TraceError("a second run differs from the recorded one.", layer=type(model).__name__)
 
 
-class Walk:
-    """One batch on its way along a route. It holds only the values that later nodes need."""
+class Walk(Execution):
+    """One batch on its way along a route. It picks quick memory layouts, so its last bits may differ."""
 
-    def __init__(
-        self, route: Route, inputs: Inputs, originals: Mapping[int, Tensor] | None = None, quick: bool = True
-    ) -> None:
-        """With `originals`, the float model runs: no quantizers, and these values for the tensors of these ids.
-
-        With `quick`, the last bits may differ from the model's.
-        """
-        self._is_quick = quick
-        self.route, self._originals, self._position = route, originals, 0
-        self.values: Values = dict(zip(input_nodes(route.graph), inputs.tensors, strict=True))
-
-    def fork(self) -> "Walk":
-        twin = copy.copy(self)
-        twin.values = dict(self.values)
-        return twin
-
-    def steps(self, stop: int | None = None) -> Iterator[tuple[fx.Node, Any]]:
-        """Runs the nodes before position `stop`, and gives each with its value."""
-        nodes, last_use = self.route.nodes, self.route.last_use
-        while self._position < (len(nodes) - 1 if stop is None else stop):
-            node = nodes[self._position]
-            self.values[node] = value = self._evaluate(node)
-            for source in node.all_input_nodes:
-                if last_use[source] == self._position:
-                    del self.values[source]
-            self._position += 1
-            yield node, value
+    def __init__(self, route: Route, inputs: Inputs, originals: Mapping[int, Tensor] | None = None) -> None:
+        """With `originals`, the float model runs: no quantizers, and these values for the tensors of these ids."""
+        given = dict(zip(input_nodes(route.graph), inputs.tensors, strict=True))
+        super().__init__(route.nodes, given, functools.partial(_evaluate, originals))
 
     def input_at(self, position: int) -> Any:
-        for _ in self.steps(position):
-            pass
-        return self.values[self.route.nodes[position].all_input_nodes[0]]
-
-    def outputs(self) -> list[Tensor]:
-        for _ in self.steps():
-            pass
-        return [plain(self.values[node]) for node in leaves(self.route.nodes[-1].args)]
-
-    def has_passed(self, position: int) -> bool:
-        return self._position > position
+        return self.run(position)[self.nodes[position].all_input_nodes[0]]
 
     @property
     def size(self) -> int:
         held = [self.values[node] for node in self.values if node.op not in ("placeholder", "get_attr")]
         return size_of({id(x): x for x in map(exact, leaves(held)) if isinstance(x, Tensor)}.values())
 
-    def _evaluate(self, node: fx.Node) -> Any:
-        values = {source: self._laid_out(self.values[source], node) for source in node.all_input_nodes}
-        if self._originals is None or node.op != "call_module" or is_scripted(node.meta["layer"]):
-            return evaluate(node, values)
-        layer = bare(node.meta["layer"])
-        for members in (layer._parameters, layer._buffers):
-            members.update({name: self._originals[id(x)] for name, x in members.items() if id(x) in self._originals})
-        if isinstance(layer, QuantLayer):
-            for slot in SLOTS:
-                if hasattr(layer, slot):
-                    setattr(layer, slot, None)
-        args, kwargs = map_leaves(plain, arguments(node, values))
-        return map_leaves(plain, layer(*args, **kwargs))
 
-    def _laid_out(self, x: Any, reader: fx.Node) -> Any:
-        """Convolutions and pools are quicker with the channels last. What depends on the layout gets the usual one."""
-        if not self._is_quick or not isinstance(exact(x), Tensor):
-            return x
-        layer = reader.meta.get("layer")
-        if isinstance(layer, nn.Conv2d) and x.dim() == 4:
-            return x.contiguous(memory_format=torch.channels_last)
-        is_view = callable(reader.target) and function_name(reader.target).startswith(("view", "as_strided"))
-        return x.contiguous() if is_view or (layer is not None and is_scripted(layer)) else x
+def _evaluate(originals: Mapping[int, Tensor] | None, node: fx.Node, values: Values) -> Any:
+    values = {source: _laid_out(values[source], node) for source in node.all_input_nodes}
+    if originals is None or node.op != "call_module" or is_scripted(notes(node).layer):
+        return evaluate(node, values)
+    layer = bare(notes(node).layer)
+    for members in (layer._parameters, layer._buffers):
+        members.update({name: originals[id(x)] for name, x in members.items() if id(x) in originals})
+    for slot in slots_of(layer) if isinstance(layer, QuantLayer) else ():
+        setattr(layer, slot, None)
+    args, kwargs = map_leaves(plain, arguments(node, values))
+    return map_leaves(plain, layer(*args, **kwargs))
+
+
+def _laid_out(x: Any, reader: fx.Node) -> Any:
+    """Convolutions and pools are quicker with the channels last. What depends on the layout gets the usual one."""
+    if not is_tensor(x):
+        return x
+    if isinstance(layer := notes(reader).layer, nn.Conv2d) and x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    is_view = callable(reader.target) and function_name(reader.target).startswith(("view", "as_strided"))
+    return x.contiguous() if is_view or is_scripted(layer) else x
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    return [x for x in map(plain, contents(result)) if isinstance(x, Tensor)]
 
 
 def routes_of(model: nn.Module, batches: Sequence[Inputs]) -> list[Route]:
@@ -146,25 +112,3 @@ def routes_of(model: nn.Module, batches: Sequence[Inputs]) -> list[Route]:
             route = sized[key] = sized.get(key) or Route(model, inputs, is_replayed=route is None)
         routes.append(route)
     return routes
-
-
-@contextlib.contextmanager
-def _any_scales(model: nn.Module) -> Iterator[None]:
-    """Lets a model run that is not calibrated, and leaves it so."""
-    waiting = [
-        each
-        for each in quantizers_of(model)
-        if not (each.has_scale if isinstance(each, TrackingQuantizer) else each.calibrated)
-    ]
-    states = [copy.deepcopy(each.state_dict()) for each in waiting]
-    try:
-        with contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
-            for each in waiting:
-                if isinstance(each, TrackingQuantizer):
-                    each.assume_scale()
-                else:
-                    stack.enter_context(each.calibrating())
-            yield
-    finally:
-        for each, state in zip(waiting, states, strict=True):
-            each.load_state_dict(state)

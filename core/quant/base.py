@@ -8,8 +8,8 @@ from typing import Any, ClassVar, final
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
+from core._torch import has_global_hooks
 from core.errors import ConfigError, NotCalibratedError
 from core.kernels import wide_dtype
 from core.tensor import Grid, QuantTensor
@@ -77,7 +77,7 @@ class Quantizer(nn.Module, ABC):
         grid = self.grid(seen, grid_of(x) if input_grid is None else input_grid)
         if not isinstance(grid, Grid):
             raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
-        if min_scale is not None and self.widens and grid.kind == "int":  # a binary scale is the weight itself
+        if min_scale is not None and self.widens and grid.is_uniform:  # a binary scale is the weight itself
             grid = _widened(grid, min_scale)
         if self.constraint is not None:
             grid = attrs.evolve(grid, scale=self.constraint(grid.scale))
@@ -87,7 +87,8 @@ class Quantizer(nn.Module, ABC):
     def _rectified(self, x: Tensor | QuantTensor) -> QuantTensor:
         """`self(relu(x))`, in one step where nothing needs the ReLU's own result.
 
-        Gradient checkpointing runs a call twice, so neither here nor in `_values` may the way depend on the warm-up.
+        Gradient checkpointing runs a call twice and needs the same operations both times. So the choice of path, here
+        and in `_values`, must not depend on whether the warm-up is over.
         """
         if self._fuses and not self._is_watched:
             return self._quantized(x, None, None, relu=True)
@@ -105,13 +106,13 @@ class Quantizer(nn.Module, ABC):
 
     @property
     def _is_watched(self) -> bool:
-        """Whether anything would miss a call of the module."""
+        """Whether a hook or a patched `forward` needs the module to be called, which rules out any shortcut."""
         return bool(
             self._forward_hooks
             or self._forward_pre_hooks
             or self._backward_hooks
             or self._backward_pre_hooks
-            or _has_any_global_hook()
+            or has_global_hooks()
             or "forward" in self.__dict__
         )
 

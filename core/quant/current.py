@@ -26,7 +26,7 @@ def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str =
         group = {
             index: each
             for index, each in tracked.items()
-            if each.form.power_of_two == power_of_two and each.form.channels is None and not each.is_calibrating
+            if each.form.power_of_two == power_of_two and each.form.channels is None and each._observer is None
         }
         if group:
             members = group.values()

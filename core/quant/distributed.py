@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from core._torch import fsdp_parameters, fsdp_state
 from core.errors import ConfigError
 
 Summary = tuple[Tensor, Tensor | None]  # rows of values, and how many each stands for
@@ -30,13 +31,13 @@ def groups_of(module: Any) -> list[Any]:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return [module.process_group]
     for each in filter(is_sharded, module.modules()) if is_sharded(module) else ():
-        if (parameters := each._get_fsdp_state()._fsdp_param_group) is not None:
+        if (parameters := fsdp_parameters(fsdp_state(each)())) is not None:
             return list(parameters.mesh_info.mesh.get_all_groups())
     return []
 
 
 def groups_within(model: nn.Module) -> list[Any]:
-    """Those of the model's wrapper, or else all ranks."""
+    """The process groups of the model's wrapper, or else the group of all ranks."""
     return next(filter(None, map(groups_of, model.modules())), [dist.group.WORLD]) if is_distributed() else []
 
 
@@ -63,10 +64,12 @@ def require_whole(model: nn.Module) -> None:
 
 
 def running_groups() -> list[Any]:
-    """Those of the wrapper that is running. Without one, the other ranks need not be making this call."""
+    """The process groups of the DDP or FSDP wrapper that is running. Without one, the ranks may not be in step."""
     frame = inspect.currentframe() if is_distributed() else None
     while frame is not None:
-        is_call = frame.f_code.co_name in ("_call_impl", "forward", "wrapped_method")  # the last is FSDP's
+        # No private name is matched: FSDP's own frames, as around a registered method, are known by their package.
+        is_fsdps = frame.f_globals.get("__name__", "").startswith("torch.distributed.")
+        is_call = is_fsdps or frame.f_code.co_name in ("forward", nn.Module.__call__.__name__)
         if is_call and (groups := groups_of(frame.f_locals.get("self"))):
             return groups
         frame = frame.f_back

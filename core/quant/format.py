@@ -4,6 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from core._options import fills_new_fields
 from core.errors import ConfigError
 from core.tensor import Grid
 
@@ -20,6 +21,7 @@ class Role:
     per_channel_remedy: str = "Pass `channels=` to the layer, or use one scale for the tensor."
 
 
+@fills_new_fields
 @attrs.frozen(kw_only=True)
 class Format:
     """A spec with every choice made. `channels` is None for one scale per tensor."""

@@ -6,14 +6,14 @@ torch shows each module only its own keys, and reports what does not fit after i
 import contextlib
 import contextvars
 import inspect
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-import torch
 from torch import Tensor, nn
 
+from core._torch import comes_from
 from core.errors import CheckpointError
+from core.quant.snapshot import Snapshot, has_values
 
 _SHOWN = 3
 _is_guarded = contextvars.ContextVar("is_guarded", default=False)
@@ -44,20 +44,11 @@ def is_guarded() -> bool:
 @contextlib.contextmanager
 def undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
     """Around a load. `name` says in an error which checkpoint is meant."""
-    tensors = [x for x in itertools.chain(model.parameters(), model.buffers()) if _has_values(x)]
-    values = [x.detach().to("cpu", copy=True) for x in tensors]
-    tables: list[tuple[Any, Any]]
-    tables = [(x, dict(x)) for each in model.modules() for x in (vars(each), each._parameters, each._buffers)]
-    token = _is_guarded.set(True)
+    snapshot, token = Snapshot(model.modules()), _is_guarded.set(True)
     try:
-        yield
-    except BaseException as error:
-        with torch.no_grad():
-            for tensor, value in zip(tensors, values, strict=True):
-                tensor.copy_(value)
-        for table, content in tables:
-            table.clear()
-            table.update(content)
+        with snapshot.restored_on_failure():
+            yield
+    except RuntimeError as error:
         if type(error) is RuntimeError and str(error).startswith("Error(s) in loading"):
             raise _of_another_model(error, name) from None
         raise
@@ -66,16 +57,19 @@ def undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
 
 
 def looks_unfit(load: Load, optional: tuple[str, ...]) -> bool:
-    """Only trying can tell, as a module may rename and reshape what it loads. Keys under `optional` may be absent."""
+    """Whether keys or shapes differ from the model's. Keys under `optional` may be absent.
+
+    The load may still succeed, since a module can rename and reshape what it loads.
+    """
     own: dict[str, Tensor] = {}
     for path, module in load.model.named_modules(remove_duplicate=False):
-        if any(cls.__module__.startswith("torch.distributed.fsdp") for cls in type(module).__mro__):
+        if any(comes_from(cls, "torch.distributed.fsdp") for cls in type(module).__mro__):
             return False  # each rank holds a part, and loading twice would confuse it
         tensors = (*module._parameters.items(), *module._buffers.items())
         saved = {name: x for name, x in tensors if x is not None and name not in module._non_persistent_buffers_set}
         own |= {f"{path}.{name}".lstrip("."): x for name, x in saved.items()}
     for key, value in load.state.items():
-        is_checked = key in own and _has_values(own[key]) and key.rpartition(".")[2] != "format"
+        is_checked = key in own and has_values(own[key]) and key.rpartition(".")[2] != "format"
         if is_checked and not (isinstance(value, Tensor) and value.shape == own[key].shape):
             return True
     return load.strict and any(key not in own or not key.startswith(optional) for key in own.keys() ^ load.state.keys())
@@ -102,14 +96,10 @@ def is_readable(value: Any) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, nn.Parameter) and not value.is_meta
 
 
-def _has_values(x: Tensor) -> bool:
-    return not nn.parameter.is_lazy(x) and not x.is_meta
-
-
 def _of_another_model(error: RuntimeError, name: str) -> CheckpointError:
     found = [line.strip() for line in str(error).splitlines()[1:] if line.strip()]
     shown = " ".join(line if len(line) <= 300 else f"{line[:300]}..." for line in found[:_SHOWN])
-    more = f" {len(found) - _SHOWN} more entries do not fit." * (len(found) > _SHOWN)
-    leaving_out = "leave out those of another shape, and " * ("size mismatch" in str(error))
+    more = f" {len(found) - _SHOWN} more entries do not fit." if len(found) > _SHOWN else ""
+    leaving_out = "leave out those of another shape, and " if "size mismatch" in str(error) else ""
     remedy = f"Build the model that was saved. To take only the entries that fit, {leaving_out}pass `strict=False`."
     return CheckpointError(f"the checkpoint is incomplete, or that of another model. {shown}{more}", remedy, name)

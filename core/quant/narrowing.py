@@ -19,10 +19,10 @@ class _NarrowingQuantizer(SizedQuantizer):
         if input_grid is not None and input_grid.guessed:
             cause = "its input's width is a guess, since torch.compile cannot compare the scales of a sum or a `cat`."
             raise ConfigError(cause, "Join the tensors in a layer with an `input_quant`, or do not compile.", self)
-        grid = input_grid and algebra.covering(input_grid.scale, *algebra.span(input_grid))
+        grid = input_grid and algebra.covering(input_grid.scale, *algebra.span(input_grid), input_grid)
         if grid is None:
             raise ConfigError(
-                "it drops bits from integers, but its input lies on no grid.",
+                "it drops bits from integers, but its input lies on no integer grid.",
                 "Set `return_quant_tensor=True` on the layers before it, from the last quantizer on. A layer with "
                 "weights needs `bias=False` or an `IntBias`, and an average pool one divisor for all its windows.",
                 self,

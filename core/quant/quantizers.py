@@ -1,6 +1,7 @@
 """The quantizers that specs build: one for each place that a scale can come from."""
 
 import contextlib
+import enum
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,24 +10,22 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from core.errors import CalibrationError, ConfigError
-from core.kernels import extremes, final_scale, native_for
-from core.quant import distributed, warmup
+from core.errors import ConfigError
+from core.kernels import final_scale
+from core.quant import warmup
 from core.quant.base import not_calibrated
 from core.quant.format import Format, Role
 from core.quant.learned_bits import LearnedBits, SizedQuantizer
-from core.quant.recomputation import RecentFits, is_recomputing
-from core.quant.reservoir import Reservoir
+from core.quant.moving_average import MOMENTUM, MovingAverage
+from core.quant.observer import Observer
 from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, ScaleRule
+from core.quant.shortcut import kernels_for
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
 
 # The range given to a tensor of zeros. A weight's is small, so that an integer bias beside it keeps its precision.
 _ZERO_ACTIVATION_RANGE = 1.0
 _ZERO_WEIGHT_RANGE = 2.0**-10
-_MOMENTUM = 0.1
-_PASSING_SAMPLE = 1 << 18
-_TRACKING_SAMPLE = 1 << 16
 
 
 class RuleQuantizer(SizedQuantizer):
@@ -59,19 +58,19 @@ class RuleQuantizer(SizedQuantizer):
     def current_form(self) -> Format:
         return self.form if self.learned_bits is None else self._forms[self._bits_now()]
 
-    def _fitted(self, rule: ScaleRule, rows: Tensor, counts: Tensor | None = None) -> Fit:
+    def fit_to_rows(self, rows: Tensor, counts: Tensor | None = None, rule: ScaleRule | None = None) -> Fit:
+        """The unrounded scale and zero point for each row, by `rule` or else by the quantizer's own."""
         form = self.current_form
-        return self.form.same_range(*rule.fit(rows, form, counts), form)
+        return self.form.same_range(*(rule or self._data_rule).fit(rows, form, counts), form)
+
+    def fit_to(self, x: Tensor) -> Fit:
+        if not x.numel():
+            return (x.new_zeros(self.form.channels or 1),) * 2
+        return self.fit_to_rows(self.form.rows(x, any_order=self._data_rule.takes_any_order))
 
     def _describe_scale(self) -> str:
         values = [repr(value) for value in attrs.asdict(self.rule).values() if value is not None]  # type: ignore[arg-type]
         return f"{type(self.rule).__name__}({', '.join(values)})"
-
-    def _fit(self, x: Tensor) -> Fit:
-        if not x.numel():
-            return (x.new_zeros(self.form.channels or 1),) * 2
-        rule = self._data_rule
-        return self._fitted(rule, self.form.rows(x, any_order=rule.takes_any_order))
 
     @property
     def _data_rule(self) -> ScaleRule:
@@ -95,18 +94,6 @@ class RuleQuantizer(SizedQuantizer):
     def scale_of_zeros(self) -> float:
         return (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / self.form.max_code
 
-    def _native_for(self, x: Tensor, *state: Tensor) -> Any:
-        """The native kernels, if they can work out the scale for `x` themselves."""
-        form = self.form
-        native = native_for(x, *state)
-        if native is None or not form.symmetric or form.kind != "int" or self.constraint is not None:
-            return None
-        if self.learned_bits is not None:
-            return None
-        if form.channels is not None:
-            form.scale_shape(x, self)  # raises for another number of channels
-        return None if self._is_watched else native
-
 
 class FixedQuantizer(RuleQuantizer):
     """Its grid is given in full by the spec."""
@@ -129,27 +116,37 @@ class FollowingQuantizer(RuleQuantizer):
     """Its grid follows the tensor at every call, so it has no state. For weights and biases."""
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
-        return self._grid(self.form.scale_shape(x, self), *self._fit(x))
+        return self._grid(self.form.scale_shape(x, self), *self.fit_to(x))
 
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
-        native = self._native_for(x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None
+        native = kernels_for(self, x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None
         return None if native is None else native.quantize_by_abs_max(x, self.scale_of_zeros, self.form)
 
 
-class TrackingQuantizer(RuleQuantizer):
-    """Its grid comes from training batches or from calibration, and stands still in eval mode.
+class Phase(enum.Enum):
+    """Where a `TrackingQuantizer` takes the scale for its next call from."""
 
-    `scale` and `zero_point` are running averages, unrounded; a scale of 0 means that no range was seen yet. A learned
-    scale stops that average after its warm-up, and the parameter `growth` multiplies it. Because the parameter is
-    relative and logarithmic, one learning rate suits scales of any size, the scale stays positive, and weight decay
-    pulls it toward the measured scale rather than toward zero.
+    OBSERVING = enum.auto()  # calibration is running: from each batch
+    AVERAGING = enum.auto()  # training has not finished the warm-up: from the moving average, which the call updates
+    UNSET = enum.auto()  # eval mode, and no data was seen: a weight's from itself, and an activation has none
+    STEADY = enum.auto()  # from its state
+
+
+class TrackingQuantizer(RuleQuantizer):
+    """Holds a scale that comes from data: from an `Observer` in calibration, and from a `MovingAverage` in training.
+
+    `scale` and `zero_point` are unrounded, and a scale of 0 means that no range was seen yet. A learned scale stops
+    the average after its warm-up, and the parameter `growth` multiplies it. Because the parameter is relative and
+    logarithmic, one learning rate suits scales of any size, the scale stays positive, and weight decay pulls it toward
+    the measured scale rather than toward zero.
     """
 
     scale: Tensor
     zero_point: Tensor | None
     steps: Tensor
     growth: nn.Parameter | None
-    # What is known of `steps`. Once these are set, the device is not asked again. Compiled code depends on them.
+    _observer: Observer | None = None
+    # Cached facts about `steps`, so that a steady call does not wait for the device. Compiled code depends on them.
     _has_scale = _is_warm = False
 
     def __init__(self, form: Format, rule: ScaleRule, role: Role) -> None:
@@ -161,9 +158,21 @@ class TrackingQuantizer(RuleQuantizer):
         self.register_buffer("steps", torch.zeros((), dtype=torch.float32))
         self.register_parameter("growth", nn.Parameter(zeros.clone()) if isinstance(rule, Learned) else None)
         self._warmup = (rule.warmup if self.is_activation else 1) if isinstance(rule, Learned) else None
-        self._observed: Reservoir | None = None
-        self._handle, self._recent = warmup.register(self), RecentFits()
+        self._handle, self._average = warmup.register(self), MovingAverage()
         self.reset()
+
+    @property
+    def phase(self) -> Phase:
+        if self._observer is not None:
+            return Phase.OBSERVING
+        if self.training:
+            return Phase.STEADY if self.has_warmed_up else Phase.AVERAGING
+        return Phase.STEADY if self.has_scale else Phase.UNSET
+
+    @property
+    def _is_steady(self) -> bool:
+        """Whether the phase is known to be `STEADY`, without asking the device."""
+        return self._observer is None and (self._is_warm if self.training else self._has_scale)
 
     @property
     def calibrated(self) -> bool:
@@ -171,103 +180,68 @@ class TrackingQuantizer(RuleQuantizer):
 
     @property
     def has_scale(self) -> bool:
-        """Until it does, a weight's scale is found anew at each call."""
         if not self._has_scale:
             self._has_scale = bool(self.steps > 0)
         return self._has_scale
 
-    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
-        shape = self.form.scale_shape(x, self)
-        if self._observed is not None:
-            # Each batch passes on its own best grid, so that the order of the batches does not matter.
-            return self._grid(shape, *self._observe(self._observed, x))
-        if self._is_steady:
-            fit = self._state
-        elif torch.compiler.is_dynamo_compiling():
-            fit = warmup.fit_outside_the_graph(x, self._handle, len(self.scale))
-        else:
-            fit = self._unsteady_fit(x)
-        return self._grid(shape, *fit, self.growth)
-
-    def _unsteady_fit(self, x: Tensor) -> Fit:
-        fit = self.current_fit(x)
-        self._is_warm = self.has_warmed_up
-        return fit
-
-    def current_fit(self, x: Tensor) -> Fit:
-        """In training, it takes `x` into account until the warm-up ends."""
-        if self.training:
-            if not self.has_warmed_up:
-                if is_recomputing():
-                    return self._recent.fit_for(x) or self._state
-                self._track(x)
-                self._recent.add(x, self._state)
-                self._has_scale = self.has_scale  # so that compiled code for eval mode finds it known
-        elif not self.has_scale:
-            if self.is_activation:
-                raise not_calibrated(self)
-            return self._fit(x)
-        return self._state
-
     @property
     def has_warmed_up(self) -> bool:
-        """A scale that is not learned never does."""
+        """Never true of a scale that is not learned, whose average goes on."""
         return self._warmup is not None and math.ceil(float(self.steps)) >= self._warmup
 
     @property
-    def _state(self) -> Fit:
+    def state(self) -> Fit:
         return self.scale, self.scale if self.zero_point is None else self.zero_point
-
-    @property
-    def _is_steady(self) -> bool:
-        return self._observed is None and (self._is_warm if self.training else self._has_scale)
-
-    def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
-        scale: Any = self._buffers["scale"]  # far quicker than the attribute
-        growth: Any = self._parameters.get("growth")
-        native = None if growth is None or not self.clip_gradient else self._native_for(x, scale, growth)
-        if native is None or not (scale.numel() == growth.numel() == (self.form.channels or 1)):
-            return None
-        if not self._is_steady:
-            if self._observed is not None or not (self.training or self.has_scale):
-                return None
-            scale = self._unsteady_fit(x.detach().relu() if relu else x)[0]
-        return native.quantize_learned(x, scale, growth, self.scale_of_zeros, self.form, relu)  # type: ignore[no-any-return]
-
-    @property
-    def is_calibrating(self) -> bool:
-        return self._observed is not None
-
-    @contextlib.contextmanager
-    def calibrating(self, rule: ScaleRule | None = None, groups: Sequence[Any] = ()) -> Iterator[None]:
-        """`rule` stands in for the spec's. An activation's scale is fitted to the data of all ranks in `groups`."""
-        self._observed = observed = Reservoir()
-        try:
-            yield
-        finally:
-            self._observed = None
-            last = vars(self).pop("_last_weight", None)
-        summary = observed.summary() if observed else None
-        if self.is_activation:
-            summary = distributed.pooled(summary, groups, self.scale.device)
-        if summary is not None:
-            rows, counts = summary
-            self._start_from(*self._fitted(rule or self._data_rule, rows, counts))
-        elif last is not None:
-            self._start_from(*last[1])
-
-    def refit(self, weight: Tensor, importance: Tensor) -> None:
-        """Starts again from this weight. The search for the least error counts each element by its `importance`."""
-        counts = self.form.rows(importance.expand_as(weight)) if self.seeks_least_error else None
-        self._start_from(*self._fitted(self._data_rule, self.form.rows(weight), counts))
 
     @property
     def seeks_least_error(self) -> bool:
         return isinstance(self._data_rule.init if isinstance(self._data_rule, Learned) else self._data_rule, MSE)
 
-    def assume_scale(self) -> None:
-        """Lets the model run when its values do not matter."""
-        self._start_from(torch.ones_like(self.scale), torch.zeros_like(self.scale))
+    def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        shape = self.form.scale_shape(x, self)
+        if self._observer is not None:
+            return self._grid(shape, *self._observer.observe(self, x))
+        if self._is_steady:
+            fit = self.state
+        elif torch.compiler.is_dynamo_compiling():
+            fit = warmup.fit_outside_the_graph(x, self._handle, len(self.scale))
+        else:
+            fit, self._is_warm = self.current_fit(x), self.has_warmed_up
+        return self._grid(shape, *fit, self.growth)
+
+    def current_fit(self, x: Tensor) -> Fit:
+        """The fit for a call on `x`, outside calibration."""
+        phase = self.phase
+        if phase is Phase.UNSET and self.is_activation:
+            raise not_calibrated(self)
+        if phase is not Phase.AVERAGING:
+            return self.fit_to(x) if phase is Phase.UNSET else self.state
+        fit: Fit = self._average.update(self, x)
+        self._has_scale = self.has_scale  # so that compiled code for eval mode finds it known
+        return fit
+
+    def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
+        scale: Any = self._buffers["scale"]  # far quicker than the attribute
+        growth: Any = self._parameters.get("growth")
+        native = None if growth is None or not self.clip_gradient else kernels_for(self, x, scale, growth)
+        if native is None or not (scale.numel() == growth.numel() == (self.form.channels or 1)):
+            return None
+        if not self._is_steady:
+            if self.phase in (Phase.OBSERVING, Phase.UNSET):
+                return None
+            scale, self._is_warm = self.current_fit(x.detach().relu() if relu else x)[0], self.has_warmed_up
+        return native.quantize_learned(x, scale, growth, self.scale_of_zeros, self.form, relu)  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def calibrating(self, rule: ScaleRule | None = None, groups: Sequence[Any] = ()) -> Iterator[None]:
+        """`rule` stands in for the spec's. An activation's scale is fitted to the data of all ranks in `groups`."""
+        self._observer = observer = Observer()
+        try:
+            yield
+        finally:
+            vars(self).pop("_observer", None)
+        if fit := observer.result(self, rule, groups):
+            self.start_from(*fit)
 
     def reset(self) -> None:
         super().reset()
@@ -281,10 +255,10 @@ class TrackingQuantizer(RuleQuantizer):
                 tensor.zero_()
         self._has_scale = self._is_warm = False
         if start := self._given_start:
-            self._start_from(*start.fit(self.scale[:, None], self.form))
+            self.start_from(*start.fit(self.scale[:, None], self.form))
 
     @torch.no_grad()
-    def _start_from(self, scale: Tensor, zero_point: Tensor) -> None:
+    def start_from(self, scale: Tensor, zero_point: Tensor) -> None:
         """Sets the state in place, so that an optimizer built earlier keeps training it, and ends the warm-up."""
         self.scale.copy_(scale)
         if self.zero_point is not None:
@@ -293,53 +267,8 @@ class TrackingQuantizer(RuleQuantizer):
             self.growth.zero_()
             if self.form.power_of_two:  # half an octave below the power of two, so that it can move both ways
                 self.scale.copy_(torch.exp2(torch.log2(self.scale).ceil() - 0.5))
-        self.steps.fill_(self._warmup or math.ceil(1 / _MOMENTUM))
+        self.steps.fill_(self._warmup or math.ceil(1 / MOMENTUM))
         self._has_scale, self._is_warm = True, self._warmup is not None
-
-    @torch.no_grad()
-    def _track(self, x: Tensor) -> None:
-        # One batch that overflows must not ruin the scale for good.
-        finite = x.nan_to_num(0.0, 0.0, 0.0)
-        is_long = self.is_activation and self.seeks_least_error and x.numel()
-        fit = self._sampled_fit(self.form.rows(finite), _TRACKING_SAMPLE) if is_long else self._fit(finite)
-        groups = distributed.running_groups() if self.is_activation else ()
-        scale, zero_point, has_values = distributed.mean_fit(fit, bool(x.numel()), groups)
-        self.steps.add_(has_values)
-        weight = torch.where(self.scale > 0, (1 / self.steps).clamp(min=_MOMENTUM), 1.0) * (scale > 0)
-        self.scale.lerp_(scale, weight)
-        if self.zero_point is not None:
-            self.zero_point.lerp_(zero_point, weight)
-
-    def _observe(self, observed: Reservoir, x: Tensor) -> Fit:
-        """Takes `x` into account, and returns its own fit. A weight comes again with every batch, and counts once."""
-        last: tuple[Tensor, Fit] | None = vars(self).get("_last_weight")
-        if last is not None and torch.equal(last[0], x):
-            return last[1]
-        if not x.numel():
-            return self._fit(x)
-        rows = self.form.rows(x)
-        if not bool(torch.stack(extremes(rows)).isfinite().all()):
-            remedy = "Remove NaN and infinity from the data and the weights. The earlier scales are kept."
-            raise CalibrationError("NaN or infinity reached it during calibration.", remedy, self)
-        if last is not None and not observed:  # several weights share this quantizer
-            observed.add(self.form.rows(last[0]))
-        if self.is_activation or last is not None:
-            observed.add(rows)
-        if self.is_activation:  # this fit serves only the layers after it
-            return self._sampled_fit(rows, _PASSING_SAMPLE)
-        fit = self._fitted(self._data_rule, rows)
-        vars(self)["_last_weight"] = x.detach(), fit
-        return fit
-
-    def _sampled_fit(self, rows: Tensor, limit: int) -> Fit:
-        """Of a row that is longer than `limit`, it takes the extremes and evenly spaced values."""
-        if rows.shape[1] <= limit:
-            return self._fitted(self._data_rule, rows)
-        stride = rows.shape[1] // limit * 2 + 1
-        sample = torch.cat([torch.stack(extremes(rows), 1), rows[:, ::stride]], 1)
-        counts = torch.full_like(sample, stride)
-        counts[:, :2] = 1
-        return self._fitted(self._data_rule, sample, counts)
 
     def _describe_scale(self) -> str:
         return "running" if self.growth is None else "learned"
@@ -351,10 +280,10 @@ class TrackingQuantizer(RuleQuantizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle, self._recent = warmup.register(self), RecentFits()
+        self._handle, self._average = warmup.register(self), MovingAverage()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_handle", "_recent")}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_handle", "_average")}
 
 
 class BiasQuantizer(SavedQuantizer):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from core.kernels import extremes
+
 _CAPACITY = 1 << 19
 _MIN_PER_ROW = 1 << 12
 _TAIL_SHARE = 64  # each tail holds this fraction of a row's capacity
@@ -64,6 +66,17 @@ class Reservoir:
             chosen = torch.randperm(self._kept, generator=self._generator)[: self._kept // 2]
             self._parts = [torch.cat(self._parts, 1)[:, chosen]]
             self._kept = len(chosen)
+
+
+def subsampled(rows: Tensor, limit: int) -> tuple[Tensor, Tensor | None]:
+    """Of rows longer than `limit`: the extremes and evenly spaced values, and how many each stands for."""
+    if rows.shape[1] <= limit:
+        return rows, None
+    stride = rows.shape[1] // limit * 2 + 1
+    sample = torch.cat([torch.stack(extremes(rows), 1), rows[:, ::stride]], 1)
+    counts = torch.full_like(sample, stride)
+    counts[:, :2] = 1
+    return sample, counts
 
 
 def _thinned(rows: Tensor, count: int, largest: bool) -> Tensor:

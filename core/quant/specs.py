@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from core._options import is_whole, require, strict_options
+from core._options import fills_new_fields, is_whole, require, strict_options
 from core.errors import ConfigError
 from core.kernels import ROUNDING
 from core.quant.base import Quantizer
@@ -26,6 +26,7 @@ class Spec(ABC):
 
 
 @strict_options
+@fills_new_fields
 @attrs.frozen(kw_only=True)
 class Int(Spec):
     """Integers: `code = clamp(round(x / scale) + zero_point)`.

@@ -107,7 +107,7 @@ class SavedQuantizer(Quantizer):
             if load is None or _is_of_float_twin(load):
                 self.reset()  # scales found for other weights do not suit these
                 return
-            if not load.strict and not self.calibrated:  # it has nothing to lose, and nothing to miss
+            if not load.strict and not self.calibrated:  # it has no scale yet, so none is reported as missing
                 return
         self.check_state(state_dict, prefix)
         if strict and prefix + "format" not in state_dict:

@@ -27,6 +27,8 @@ def span(grid: Grid) -> Span:
 
 def covering(scale: Tensor, low: int, high: int, *sources: Grid, guessed: bool = False) -> Grid | None:
     """The narrowest grid of this scale that holds the codes from `low` to `high`, which come from `sources`."""
+    if not all(source.is_integer for source in sources):
+        return None
     signed = low < 0
     bits = max(max(high, -low - 1).bit_length() + 1, 2) if signed else max(high.bit_length(), 1)
     guessed = guessed or any(source.guessed for source in sources)
@@ -77,8 +79,15 @@ def mean_of(grid: Grid, count: int, divisor: int) -> Grid | None:
     return covering(grid.scale / divisor, low * count, high * count, grid)
 
 
-def rectified(grid: Grid) -> Grid:
-    return Grid(scale=grid.scale, bits=1, signed=False) if grid.kind == "binary" else grid
+def rectified(grid: Grid) -> Grid | None:
+    return grid if grid.is_uniform else covering(grid.scale, 0, grid.max_code, grid)
+
+
+def with_zero(grid: Grid) -> Grid | None:
+    """The grid after some values are set to zero."""
+    if grid.is_uniform:
+        return grid
+    return Grid(scale=grid.scale, bits=2, narrow=True) if grid.kind == "binary" else None
 
 
 def rearranged(grid: Grid, shape: torch.Size, move: Callable[[Tensor], Sequence[Tensor]]) -> list[Grid]:

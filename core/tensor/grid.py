@@ -1,17 +1,17 @@
 """The set of values that a quantized tensor can take."""
 
-from typing import Any
-
 import attrs
 import torch
 from torch import Tensor
 
-from core._options import is_whole, require
-from core.function import round_ste
-from core.kernels import ROUNDING, fake_binarize, fake_quantize, wide_dtype
+from core._options import fills_new_fields, is_whole, require
+from core.errors import UnsupportedError
+from core.kernels import ROUNDING, wide_dtype
+from core.tensor.kinds import KINDS, Kind
 
 
 # Not frozen: torch.compile cannot build a frozen attrs object inside `forward`. Treat it as immutable all the same.
+@fills_new_fields
 @attrs.define(eq=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
 class Grid:
     """The values `(code - zero_point) * scale`, and the way in which a real number is given a code.
@@ -44,34 +44,44 @@ class Grid:
         require(isinstance(self.scale, Tensor), self, "scale", self.scale, "a tensor")
         require(is_whole(self.bits) and self.bits > 0, self, "bits", self.bits, "a positive whole number")
         require(self.rounding in ROUNDING, self, "rounding", self.rounding, "a rounding mode of `Int`")
-        require(self.kind in ("int", "binary"), self, "kind", self.kind, "'int' or 'binary'")
-        holds = self.shift is None or (is_whole(self.shift) and self.shift >= 0 and self.kind == "int")
+        require(self.kind in KINDS, self, "kind", self.kind, "'int' or 'binary'")
+        holds = self.shift is None or (is_whole(self.shift) and self.shift >= 0 and self.is_uniform)
         require(holds, self, "shift", self.shift, "None or, on an 'int' grid, a number of bits")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
+    @property
+    def _kind(self) -> Kind:
+        if self.kind not in KINDS:
+            raise UnsupportedError(f"there is no kind of grid named {self.kind!r}.", "Use 'int' or 'binary'.", "Grid")
+        return KINDS[self.kind]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickled model holds grids. A field that one of them lacks takes its default."""
-        for field in attrs.fields(Grid):
-            setattr(self, field.name, state.get(field.name, field.default))
+    @property
+    def name(self) -> str:
+        """The format, such as `int8`, `uint4` or `binary`."""
+        return self._kind.name(self)
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether each value is `(code - zero_point) * scale`, so that sums and products can run on integers."""
+        return self._kind.is_integer
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether, beyond that, every code from `min_code` to `max_code` occurs. A binary grid lacks 0."""
+        return self._kind.is_uniform
 
     @property
     def min_code(self) -> int:
-        if self.kind == "binary":
-            return -1
-        return int(self.narrow) - self._half_range if self.signed else 0
+        return self._kind.code_range(self)[0]
 
     @property
     def max_code(self) -> int:
-        if self.kind == "binary":
-            return 1
-        return self._half_range - 1 if self.signed else 2 * self._half_range - 1 - int(self.narrow)
+        return self._kind.code_range(self)[1]
 
     @property
-    def _half_range(self) -> int:
-        half: int = 2 ** (self.bits - 1)  # torch 2.9 cannot compile a shift by a width that varies
-        return half
+    def step_range(self) -> tuple[float, float]:
+        """The least and the greatest result of `steps`, over all channels."""
+        low, high = (self.steps(torch.full_like(self.scale, end)) for end in (-torch.inf, torch.inf))
+        return float(low.min()), float(high.max())
 
     @property
     def per_tensor(self) -> bool:
@@ -85,35 +95,30 @@ class Grid:
 
     def encode(self, x: Tensor) -> Tensor:
         """The codes, as int64, that quantizing `x` gives."""
-        x = x.detach().to(wide_dtype(x.dtype))
-        if self.kind == "binary":
-            return torch.where(x >= 0, 1, -1)
-        return saturate(self, ROUNDING[self.rounding](_in_steps(x, self)))
+        return self._kind.encode(self, x.detach().to(wide_dtype(x.dtype)))
+
+    def steps(self, x: Tensor) -> Tensor:
+        """The quantized `x` in units of `scale`: `code - zero_point`. It is float32, or float64 beyond 24 bits."""
+        return self._kind.steps(self, x.detach().to(wide_dtype(x.dtype)))
 
 
 def is_power_of_two(scale: Tensor) -> Tensor:
     return torch.frexp(scale.detach()).mantissa == 0.5
 
 
-def saturate(grid: Grid, steps: Tensor) -> Tensor:
-    """The codes of whole numbers of steps from zero. In float64, because float32 cannot hold a bound of 32 bits."""
-    codes = steps.double() if grid.zero_point is None else steps.double() + grid.zero_point
-    return codes.clamp(float(grid.min_code), float(grid.max_code)).long()
-
-
 def snap(x: Tensor, grid: Grid, clip_gradient: bool = True, relu: bool = False) -> Tensor:
     """`x` moved onto `grid`, with straight-through gradients. With `relu`, a ReLU comes first."""
-    if relu and (grid.kind == "binary" or grid.shift is not None or not clip_gradient):
-        x, relu = x.relu(), False
-    if grid.kind == "binary":
-        return fake_binarize(x, grid.scale, clip_gradient)
-    options = grid.zero_point, grid.min_code, grid.max_code, grid.rounding, clip_gradient, relu
-    if grid.shift is None:
-        return fake_quantize(x, grid.scale, *options)
-    # The scale is the input's, and the input already carries its gradient.
-    return fake_quantize(_in_steps(x, grid), x.new_ones(()), *options) * grid.scale.detach()
+    return grid._kind.snap(grid, x, clip_gradient, relu)
 
 
-def _in_steps(x: Tensor, grid: Grid) -> Tensor:
-    steps = x / grid.scale.detach()
-    return steps if grid.shift is None else round_ste(steps * 2.0**grid.shift) / 2.0**grid.shift
+def sum_range(weights: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The least and the greatest sum of products for each output, in float64: the range of its accumulator.
+
+    Args:
+        weights: Whole numbers, as from `Grid.steps`, with the outputs along dimension 0.
+        low: The least input, in steps of its own grid.
+        high: The greatest.
+    """
+    rows = weights.flatten(1)
+    up, down = (part.sum(1, dtype=torch.float64) for part in (rows.clamp(min=0), rows.clamp(max=0)))
+    return low * up + high * down, high * up + low * down

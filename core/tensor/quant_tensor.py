@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from core._torch import pytree
 from core.errors import UnsupportedError
-from core.tensor.grid import Grid, saturate
+from core.tensor.grid import Grid
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.rules import RULES, Operand
 
@@ -60,21 +60,20 @@ class QuantTensor:
         """The integers, as int64. A float32 value tells codes apart up to about 2^22; beyond, the nearest is given."""
         if not torch.compiler.is_dynamo_compiling() and bool(self._wide.isnan().any()):
             raise UnsupportedError("NaN has no code.", "Find where the NaN enters the network.", "QuantTensor")
-        return saturate(self.grid, self._steps().round())
+        return self._to_nearest().encode(self._wide.double())
 
     @property
     def is_valid(self) -> bool:
         """Whether every value lies on the grid and within its range, to within float noise."""
-        steps = self._steps()
-        nearest = saturate(self.grid, steps.round().nan_to_num()) - self.zero_point.double()
-        if self.grid.kind == "binary":
-            nearest = torch.where(steps >= 0, 1.0, -1.0)
+        values = self._wide.detach().double()
+        steps, nearest = values / self.scale.detach().double(), self._to_nearest().steps(values.nan_to_num())
         # Sums carry the noise of their largest terms, so the slack follows the largest value.
         largest = nearest.abs().max() if nearest.numel() else 0.0
         return bool(((steps - nearest).abs() <= 1e-3 + 8 * torch.finfo(self._wide.dtype).eps * largest).all())
 
-    def _steps(self) -> Tensor:
-        return self._wide.detach().double() / self.scale.detach().double()
+    def _to_nearest(self) -> Grid:
+        """The grid, for values that lie on it already, apart from float noise."""
+        return attrs.evolve(self.grid, scale=self.scale.double(), rounding="half_even", shift=None)
 
     @classmethod
     def __torch_function__(
@@ -129,6 +128,10 @@ def grid_of(x: object) -> Grid | None:
 
 def is_quant_tensor(x: object) -> bool:
     return isinstance(x, QuantTensor)
+
+
+def is_tensor(x: object) -> bool:
+    return isinstance(x, (Tensor, QuantTensor))
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -202,16 +205,21 @@ for _name in (*_BINARY, *[f"r{name}" for name in _BINARY], *_OTHERS, "array"):
     setattr(QuantTensor, f"__{_name}__", _operator(f"__{_name}__"))
 
 
+_STATIC_FIELDS = tuple(name for name in attrs.fields_dict(Grid) if name not in ("scale", "zero_point"))
+
+
 def _flatten(x: QuantTensor) -> tuple[list[Any], Any]:
     grid = x.grid
     tensors = [x._wide, grid.scale] + ([] if grid.zero_point is None else [grid.zero_point])
-    return tensors, (grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, grid.guessed, x._dtype)
+    return tensors, (x._dtype, *[getattr(grid, name) for name in _STATIC_FIELDS])
 
 
 def _unflatten(tensors: Any, context: Any) -> QuantTensor:
     value, scale, *zero_point = tensors
     grid = Grid.__new__(Grid)  # unchecked, because tree utilities pass leaves of any type through
-    grid.bits, grid.signed, grid.narrow, grid.rounding, grid.kind, grid.shift, grid.guessed, dtype = context
+    dtype, *static = context
+    for index, name in enumerate(_STATIC_FIELDS):
+        setattr(grid, name, static[index])
     grid.scale, grid.zero_point = scale, zero_point[0] if zero_point else None
     return QuantTensor(value, grid, dtype)
 
@@ -221,6 +229,6 @@ def _flatten_with_keys(x: QuantTensor) -> tuple[list[Any], Any]:
     return list(zip(map(pytree.GetAttrKey, ("value", "scale", "zero_point")), tensors, strict=False)), context
 
 
-pytree.register_pytree_node(
-    QuantTensor, _flatten, _unflatten, serialized_type_name="core.QuantTensor", flatten_with_keys_fn=_flatten_with_keys
-)
+if pytree:
+    _named = {"serialized_type_name": "core.QuantTensor", "flatten_with_keys_fn": _flatten_with_keys}
+    pytree.register_pytree_node(QuantTensor, _flatten, _unflatten, **_named)

@@ -28,12 +28,17 @@ Rule = Callable[[Function, tuple[Any, ...], dict[str, Any]], Grid | list[Grid | 
 RULES: dict[Function, Rule] = {}
 
 
+def torch_functions(names: str) -> tuple[Function, ...]:
+    """The functions of `torch` and `torch.nn.functional`, and the Tensor methods, with these space-separated names."""
+    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
+    return tuple(dict.fromkeys(function for function in found if callable(function)))
+
+
 def _rule(names: str, *extra: Function) -> Callable[[Rule], Rule]:
     """Registers a rule for the functions and methods of these names."""
 
     def register(rule: Rule) -> Rule:
-        found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
-        RULES.update({function: rule for function in (*found, *extra) if callable(function)})
+        RULES.update(dict.fromkeys((*torch_functions(names), *extra), rule))
         return rule
 
     return register
@@ -87,9 +92,8 @@ def _dropout(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     grid, share = _grid(args[0]), options.get("p", 0.5)
     if grid is None or not options.get("training", options.get("train", True)) or not share:
         return grid
-    if grid.kind == "binary":
-        grid = Grid(scale=grid.scale, bits=2, narrow=True)
-    return algebra.times(grid, 1 / (1 - share)) if share < 1 else grid
+    grid = algebra.with_zero(grid)
+    return algebra.times(grid, 1 / (1 - share)) if grid is not None and share < 1 else grid
 
 
 def _max_pool(dims: int) -> Rule:
@@ -109,7 +113,7 @@ def _pad(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> G
     options = _named(("input", "pad", "mode", "value"), args, kwargs)
     grid: Grid = args[0].grid
     fills = options.get("mode", "constant") == "constant"
-    if fills and (options.get("value") or grid.kind == "binary"):
+    if fills and (options.get("value") or not grid.is_uniform):
         return None
     return grid if algebra.constant_over(grid, len(options["pad"]) // 2) else None
 

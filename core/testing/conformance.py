@@ -90,16 +90,11 @@ def _tried(manager: type[BaseManager], case: Case, folder: Path, files: list[byt
         if paths[0].read_bytes() in files:
             raise _Breach("its saved file is empty, or the same as another network's.")
         files.append(paths[0].read_bytes())
-    elif _is_taken_by_its_handlers(manager, model, example):
+    elif check(model, manager, example, rehearse=False).ok:  # a failed rehearsal protects the user, but is no refusal
         raise _Breach(f"its handlers take the network, and the export then fails at {refusal}")
     if _state(model) != before:
         raise _Breach("the caller's model or the random state has changed.")
     return refusal
-
-
-def _is_taken_by_its_handlers(manager: type[BaseManager], model: nn.Module, example: Any) -> bool:
-    """`check` also reports a failed rehearsal as a problem. That protects the user, but it is no refusal."""
-    return manager()._check(model, example, rehearse=False).ok
 
 
 def _state(model: nn.Module) -> list[Any]:

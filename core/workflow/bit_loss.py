@@ -11,17 +11,17 @@ from core._options import require
 from core.errors import ConfigError
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
-from core.graph.sites.preparation import copy_with_example, prepare
-from core.graph.sites.site import Site
+from core.graph.sites.preparation import described
+from core.graph.sites.site import Site, layer_tensors
 from core.nn import QuantLayer
 from core.nn.activation import ActivationLayer
-from core.ptq.transaction import quantizers_of
 from core.quant import Quantizer
 from core.quant.learned_bits import SizedQuantizer, learning_bits
+from core.quant.provisional import quantizers_of
 from core.quant.quantizers import BiasQuantizer
 from core.tensor import Grid
 from core.tensor.quant_tensor import grid_of
-from core.workflow.summary import FLOAT_BITS, constants_of, products_of
+from core.workflow.summary import FLOAT_BITS, products_of
 
 
 class _Width(NamedTuple):
@@ -51,11 +51,10 @@ class BitWidthLoss:
         if not self._learning:
             raise ConfigError("none of its bit widths is learned.", "Use specs as `Int(LearnedBits(8))`.", self._name)
         with isolated():
-            copy, found = copy_with_example(model, example)
-            pairs = zip(quantizers_of(copy), quantizers_of(model), strict=True)
+            prepared = described(model, example)
+            pairs = zip(quantizers_of(prepared.trace.model), quantizers_of(model), strict=True)
             own = {twin: each for twin, each in pairs if isinstance(each, SizedQuantizer) and each.learned_bits}
-            sites = prepare(copy, found, (), single_sample=False, provisional=True, replayed=False).sites.values()
-            self._terms = _measured(sites, own, found.inputs.batch_size)
+            self._terms = _measured(prepared.sites.values(), own, prepared.example.inputs.batch_size)
 
     def weights(self) -> Tensor:
         """The mean width of the quantized weights and biases, by their number. An `IntBias` is left out."""
@@ -107,7 +106,7 @@ def _measured(sites: Iterable[Site], own: dict[Quantizer, SizedQuantizer], sampl
     terms: dict[str, list[_Term]] = {"activations": [], "operations": []}
     upstream: dict[Site | None, list[Any]] = {}  # the quantizers on whose widths a site's result depends
     for site in sites:
-        layer, constants = site.layer, dict(zip(("weight", "bias"), constants_of(site), strict=True))
+        layer, constants = site.layer, layer_tensors(site)
         before = [each for producer in site.producers for each in upstream.get(producer, ())]
         if isinstance(layer, ActivationLayer) and site.quantizes and site.output_shape is not None:
             upstream[site] = [layer.act_quant]
@@ -124,5 +123,7 @@ def _measured(sites: Iterable[Site], own: dict[Quantizer, SizedQuantizer], sampl
                     (widths[kind],),
                 )
         if products := products_of(site, samples):
-            terms["operations"].append((products, (width(site.input_grids[0], before), widths["weight"])))
+            terms["operations"].append(
+                (products, (width(site.input_grids[0], before), widths.get("weight", _Width(FLOAT_BITS))))
+            )
     return terms | {"weights": list(stored.values())}

@@ -9,9 +9,20 @@ from core.backend.report import Report
 from core.workflow.targets import manager_for
 
 
-def check(model: nn.Module, target: str | type[BaseManager], example: Any = None, **options: Any) -> Report:
+def check(
+    model: nn.Module, target: str | type[BaseManager], example: Any = None, *, rehearse: bool = True, **options: Any
+) -> Report:
     """Finds everything that `target` would refuse or run badly. It works before training, with provisional scales.
 
-    The arguments are those of `export`.
+    Args:
+        model: A float32 model. It is left as it was.
+        target: As for `export`.
+        example: As for `export`.
+        rehearse: Whether to write and verify a trial file too. Only that shows whether ordinary torch operators come
+            out right, and whether the batch size can vary. False asks the handlers alone, in about the time of a trace.
+        options: The target's own.
     """
-    return manager_for(target).check(model, example, **options)
+    # A manager's own `check` may predate the option.
+    return manager_for(target).check(
+        model, example, **(options if rehearse is True else options | {"rehearse": rehearse})
+    )

@@ -91,11 +91,11 @@ def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
 def _count(usages: dict[str, Usage], slot: str, x: Tensor, result: QuantTensor) -> None:
     grid, codes = result.grid, result.codes()
     codes_in_all = grid.max_code - grid.min_code + 1
-    bins = 2 if grid.kind == "binary" else min(codes_in_all, _MOST_BINS)
+    bins = min(codes_in_all, 2**grid.bits, _MOST_BINS)
     usage = usages.setdefault(slot, Usage(grid, torch.zeros(bins, dtype=torch.int64)))
     usage.counts += torch.bincount(
         (codes.flatten() - grid.min_code) * len(usage.counts) // codes_in_all, minlength=bins
     )
-    if grid.kind == "int":
+    if grid.is_uniform:
         unbounded = attrs.evolve(grid, bits=62, signed=True).encode(x)
         usage.clipped += int(((unbounded < grid.min_code) | (unbounded > grid.max_code)).sum())

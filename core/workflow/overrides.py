@@ -11,7 +11,7 @@ from torch import nn
 from core._options import require
 from core.errors import ConfigError
 from core.nn import QuantLayer
-from core.nn.layer import SLOTS, Quant
+from core.nn.layer import Quant, slots_of
 from core.quant import Int, Quantizer
 from core.quant.specs import Spec
 
@@ -27,7 +27,7 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
         isinstance(overrides, Mapping), "quantize", "overrides", overrides, 'a dict, as `{"fc.weight_quant": Int(4)}`'
     )
     layers = [(path, x) for path, x in model.named_modules(remove_duplicate=False) if isinstance(x, QuantLayer)]
-    slots = {f"{path}.{slot}": (layer, slot) for path, layer in layers for slot in SLOTS if hasattr(layer, slot)}
+    slots = {f"{path}.{slot}": (layer, slot) for path, layer in layers for slot in slots_of(layer)}
     filled = [name for name, (layer, slot) in slots.items() if getattr(layer, slot) is not None]
     chosen: dict[Slot, tuple[str, Quant]] = {}
     for glob, quant in overrides.items():

@@ -9,9 +9,10 @@ from torch import fx, nn
 
 from core._options import require, strict_keywords
 from core.backend import BaseManager
+from core.backend.pipeline import Pipeline
 from core.backend.report import raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, warn
-from core.graph.inputs import Inputs, example_call, unwrap
+from core.graph.inputs import Inputs, unwrap
 from core.graph.isolation import eval_copy, isolated
 from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
@@ -28,9 +29,8 @@ from core.nn import HadamardClassifier, QuantLayer, QuantScaleBias
 from core.nn.conversion import tie_of
 from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
-from core.ptq.calibration import calibrating
-from core.ptq.transaction import quantizers_of
 from core.quant import Int, LearnedBits, Quantizer, Recipe
+from core.quant.provisional import provisional_scales
 from core.quant.quantizers import BiasQuantizer, RuleQuantizer
 from core.quant.specs import Spec, require_bits
 from core.tensor.quant_tensor import grid_of
@@ -97,14 +97,14 @@ def quantize(
         editor = Editor(_program(model, example), skeleton_copy(model))
         norms = _convert(editor, recipe, quantize_batch_norm)
         widths = [bits if isinstance(bits, LearnedBits) else int(bits) for bits in (weight_bits, act_bits)]
-        result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides)
-        remember_inputs(result, Inputs.bind(result, *example_call(example)))
+        result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides, example)
+        remember_inputs(result, Inputs.of_example(result, example))
     if editor.program.eval_only:
         result.eval()
     manager.constrain(result, example)
     if check:
         try:
-            raise_errors(manager()._check(result, example, rehearse=False))
+            raise_errors(Pipeline(manager()).check(result, example, rehearse=False))
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
@@ -146,7 +146,12 @@ def _gain_spec(recipe: Recipe, bits: int | LearnedBits) -> Spec:
 
 
 def _with_quantizers(
-    editor: Editor, recipe: Recipe, weight_bits: int | LearnedBits, act_bits: int | LearnedBits, overrides: Any
+    editor: Editor,
+    recipe: Recipe,
+    weight_bits: int | LearnedBits,
+    act_bits: int | LearnedBits,
+    overrides: Any,
+    example: Any,
 ) -> fx.GraphModule:
     layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
     if not layers:
@@ -165,15 +170,17 @@ def _with_quantizers(
     chosen = chosen_slots(result, overrides)
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
-    for layer in _without_accumulator_grid(result, editor.program.example):
-        if isinstance(layer.bias_quant, BiasQuantizer) and (layer, "bias_quant") not in chosen:
-            layer.bias_quant = None
+    ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
+    for layer in ours.intersection(
+        _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
+    ):
+        layer.bias_quant = None
     return result
 
 
 def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[WeightedLayer]:
     """The layers whose bias must stay float: at some call, the weights or the input have no scale that fits."""
-    copy, lacking = eval_copy(model), []
+    copy, lacking = eval_copy(model, shares_weights=True), []
     pairs = zip(copy.modules(), model.modules(), strict=True)
     originals: dict[Any, WeightedLayer] = {twin: layer for twin, layer in pairs if isinstance(layer, WeightedLayer)}
 
@@ -189,11 +196,11 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
         widths[twin] = (
             math.inf
             if quantizer is None
-            else (quantizer.form if is_ours else quantizer(twin._by_output(twin.weight)).grid).bits
+            else (quantizer.form if is_ours else quantizer(twin.weight_by_output(twin.weight)).grid).bits
         )
         twin.weight_quant = twin.bias_quant = None
         twin.register_forward_pre_hook(note)
-    with calibrating(quantizers_of(copy)):
+    with provisional_scales(copy, for_all=True):
         example.cloned().call(copy)
     return lacking
 

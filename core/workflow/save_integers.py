@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, fx, nn
 
 from core._files import PathLike, require_writable, write_whole
+from core._torch import Conv
 from core.errors import UnsupportedError, warn
 from core.graph.isolation import isolated
-from core.graph.recording.execution import Values, execute, input_nodes, output_nodes
+from core.graph.notes import notes
+from core.graph.recording.execution import Values, evaluate, execute, output_nodes
 from core.graph.recording.recorder import function_name
-from core.graph.sites.preparation import copy_with_example, prepare
-from core.graph.sites.site import Site
+from core.graph.sites.preparation import described
+from core.graph.sites.site import Site, layer_tensors
+from core.nn.conv_transpose import output_padding_for
 from core.quant import Quantizer
 from core.tensor import QuantTensor
 from core.tensor.nesting import leaves, map_leaves
-from core.tensor.quant_tensor import exact, plain
-from core.workflow.summary import constants_of
+from core.tensor.quant_tensor import is_tensor, plain
 
 FORMAT_VERSION = 1
 _TYPES = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -42,18 +44,24 @@ def save_integers(model: nn.Module, example: Any, path: PathLike) -> None:
 
     require_writable(path)
     with isolated():
-        copy, found = copy_with_example(model, example)
-        prepared = prepare(copy, found, (), single_sample=False)
-        trace, file = prepared.trace, _File()
-        values = execute(trace.graph, trace.example.cloned().tensors)
-        names: dict[fx.Node, Any] = {}
-        for node in input_nodes(trace.graph):
-            names[node] = file.add(f"inputs/{node.meta['name']}", values[node])
-        calls = [_call(file, node, site, values, names) for node, site in prepared.sites.items()]
+        prepared = described(model, example, provisional=False)
+        trace, file, calls = prepared.trace, _File(), []
+
+        def step(node: fx.Node, values: Values) -> Any:
+            value = evaluate(node, values)
+            if node in prepared.sites:
+                calls.append(_call(file, node, prepared.sites[node], values | {node: value}, names))
+            return value
+
+        execution = execute(trace.graph, trace.example.cloned().tensors, step)
+        names: dict[fx.Node, Any] = {
+            node: file.add(f"inputs/{notes(node).name}", x) for node, x in execution.values.items()
+        }
+        values = execution.run()
         results = zip(trace.outputs.names, output_nodes(trace.graph), strict=True)
         outputs = {file.add(f"outputs/{name}", plain(values[node])): names.get(node) for name, node in results}
-    notes = {"version": FORMAT_VERSION, "calls": calls, "outputs": outputs, "formats": file.formats}
-    write_whole(path, save(file.tensors, {"core-quant": json.dumps(notes, allow_nan=False)}))
+    header = {"version": FORMAT_VERSION, "calls": calls, "outputs": outputs, "formats": file.formats}
+    write_whole(path, save(file.tensors, {"core-quant": json.dumps(header, allow_nan=False)}))
 
 
 class _File:
@@ -68,6 +76,9 @@ class _File:
         if isinstance(value, Tensor):
             self.tensors[key] = value.detach().clone(memory_format=torch.contiguous_format)
             return key
+        if not value.grid.is_integer:
+            cause = f"it is {value.grid.name}, and the file holds only integers times a scale."
+            raise UnsupportedError(cause, "Quantize it with `Int`, `Binary` or `Ternary`.", key)
         if value.value.isnan().any():
             raise UnsupportedError("it holds NaN, which has no code.", "Pass an example without NaN.", key)
         grid, codes = value.grid, value.codes()
@@ -89,7 +100,7 @@ def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx
     def store_input(x: Any) -> Any:
         if not isinstance(x, fx.Node):
             return x
-        if not _is_tensor(values[x]):
+        if not is_tensor(values[x]):
             return names.get(x, values[x])
         origins.append(names.get(x))
         return {"tensor": file.add(f"{key}.{_numbered('input', len(origins) - 1)}", values[x])}
@@ -97,7 +108,7 @@ def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx
     arguments = map_leaves(store_input, {"args": node.args, **node.kwargs})
     numbers = itertools.count()
     names[node] = map_leaves(
-        lambda x: file.add(f"{key}.{_numbered('output', next(numbers))}", x) if _is_tensor(x) else None, values[node]
+        lambda x: file.add(f"{key}.{_numbered('output', next(numbers))}", x) if is_tensor(x) else None, values[node]
     )
     if node.target is operator.getitem and not origins:  # a part of what a call such as `split` gave
         origins += leaves(arguments["args"][0][arguments["args"][1]])
@@ -105,10 +116,10 @@ def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx
     if layer is None:
         assert site.function is not None
         return described | {"type": function_name(site.function).strip("_"), "options": _as_json(arguments)}
-    state = dict(zip(("weight", "bias"), constants_of(site), strict=True))
+    state = layer_tensors(site)
     quantizers = tuple(f"{name}." for name, child in layer.named_modules() if isinstance(child, Quantizer))
     for name, tensor in (layer.state_dict() | state).items():
-        if _is_tensor(tensor) and not name.startswith(quantizers):
+        if is_tensor(tensor) and not name.startswith(quantizers):
             file.add(f"{key}.{name}", tensor)
     options = {name: x for name, x in vars(layer).items() if _is_option(name, x)}
     return described | {"type": type(layer).__name__, "options": _as_json(options | _options_of_call(site, layer))}
@@ -118,9 +129,8 @@ def _options_of_call(site: Site, layer: nn.Module) -> dict[str, Any]:
     """They overrule the layer's, as a `dim` for QuantCat or an `output_size` for a transposed convolution does."""
     given = inspect.signature(layer.forward).bind(*site.args, **site.kwargs).arguments
     options = {name: x for name, x in given.items() if leaves(x) and _is_option(name, x)}
-    if isinstance(layer, nn.modules.conv._ConvTransposeNd) and "output_size" in options:
-        geometry: Any = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
-        options["output_padding"] = layer._output_padding(given["input"], list(options["output_size"]), *geometry)
+    if isinstance(layer, Conv) and "output_size" in options:
+        options["output_padding"] = output_padding_for(layer, given["input"], options["output_size"])
     return options
 
 
@@ -138,10 +148,6 @@ def _as_json(value: Any) -> Any:
         return [_as_json(item) for item in value]
     is_plain = value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
     return value if is_plain else "..." if value is Ellipsis else str(value)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(exact(value), Tensor)
 
 
 def _is_option(name: str, value: Any) -> bool:

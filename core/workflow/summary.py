@@ -1,7 +1,5 @@
 """What each layer of a model holds, and what it costs."""
 
-import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from core._tables import as_html, as_text
+from core._torch import Conv
 from core.graph.isolation import isolated
-from core.graph.sites.preparation import copy_with_example, prepare
-from core.graph.sites.site import Site
-from core.nn import HadamardClassifier, QuantLayer
+from core.graph.sites.preparation import described
+from core.graph.sites.site import Site, layer_tensors
+from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
 from core.tensor import Grid, QuantTensor
+from core.tensor.grid import sum_range
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import grid_of
 
 FLOAT_BITS = 32
-_MULTIPLYING = (nn.Linear, nn.modules.conv._ConvNd, WeightedLayer, HadamardClassifier)
 _HEADER = ("Layer", "Type", "Input", "Weight", "Output", "Size (bits)", "Bit operations", "Accumulator (bits)")
 _NUMERIC = (5, 6, 7)
 
@@ -105,8 +104,8 @@ def summary(model: nn.Module, example: Any = None) -> Summary:
         example: As for `export`.
     """
     with isolated():
-        copy, found = copy_with_example(model, example)
-        sites = prepare(copy, found, (), single_sample=False, provisional=True, replayed=False).sites.values()
+        prepared = described(model, example)
+        copy, sites, found = prepared.trace.model, prepared.sites.values(), prepared.example
         scales = {id(x) for each in copy.modules() if isinstance(each, Quantizer) for x in each.parameters()}
         uncounted = {id(x): x.numel() for x in copy.parameters() if id(x) not in scales}
         float_size = FLOAT_BITS * sum(uncounted.values())
@@ -125,7 +124,9 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
     layer: Any = site.layer
     source = site.input_grids[0] if site.input_grids else None
     result = next((user for user in site.users if user.part == "output_quant" and user.name == site.name), site)
-    weight, bias = constants_of(site)
+    constants = layer_tensors(site)
+    weight, bias = constants.get("weight"), constants.get("bias")
+    by_output = layer._weight(source) if isinstance(layer, WeightedLayer) else weight
     products = products_of(site, samples)
     return LayerSummary(
         name=site.name,
@@ -133,24 +134,24 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
         input=_input_format(site),
         weight=describe(grid_of(weight)) if weight is not None else "",
         output=_given_by(result, result.output_grid),
-        size_bits=_size(layer, {"weight": weight, "bias": bias}, uncounted),
+        size_bits=_size(layer, constants, uncounted),
         products=products,
         bit_operations=products * _bits(source) * _bits(grid_of(weight)),
-        accumulator_bits=_accumulator_bits(site, _by_output(site, weight), bias) if products else None,
+        accumulator_bits=_accumulator_bits(site, by_output, bias) if products else None,
     )
 
 
 def products_of(site: Site, samples: int) -> int:
     """The multiplications by weights, for one sample."""
-    layer: Any = site.layer
-    if not isinstance(layer, _MULTIPLYING) or site.output_shape is None:
+    layer, (before, after) = site.layer, (next(iter(site.input_shapes), None), site.output_shape)
+    if before is None or after is None or not isinstance(layer, QuantLayer | nn.Linear | Conv):
         return 0
-    each = site.input_shapes[0] if getattr(layer, "transposed", False) else site.output_shape
-    return int(each.numel() * layer.weight.shape[1:].numel() // (samples if len(each) >= layer.weight.dim() else 1))
-
-
-def _by_output(site: Site, weight: Any) -> Any:
-    return site.layer._weight(site.input_grids[0]) if isinstance(site.layer, WeightedLayer) else weight
+    if isinstance(layer, QuantLayer):
+        count = layer.count_products(before, after)
+    else:
+        count = (before if getattr(layer, "transposed", False) else after).numel() * layer.weight.shape[1:].numel()
+    is_batch = len(after) >= getattr(getattr(layer, "weight", None), "ndim", 2)
+    return count // samples if is_batch else count
 
 
 def _size(layer: nn.Module, constants: dict[str, Any], uncounted: dict[int, int]) -> int:
@@ -160,7 +161,8 @@ def _size(layer: nn.Module, constants: dict[str, Any], uncounted: dict[int, int]
         if isinstance(constant, QuantTensor):
             prefixes = (f"{kind}_", f"parametrizations.{kind}.")
             sources = [x for name, x in layer.named_parameters() if name == kind or name.startswith(prefixes)]
-            size += constant.numel() * constant.bit_width * bool(sum(uncounted.pop(id(x), 0) for x in sources))
+            if sum(uncounted.pop(id(x), 0) for x in sources):
+                size += constant.numel() * constant.bit_width
     return size + FLOAT_BITS * sum(uncounted.pop(id(x), 0) for x in layer.parameters())
 
 
@@ -171,38 +173,6 @@ def _input_format(site: Site) -> str:
     return _given_by(site.producers[0], site.input_grids[0])
 
 
-def _quantized_in_a_call(site: Site) -> dict[str, QuantTensor]:
-    """A layer of the user's own may call its quantizers in any way, so they are watched."""
-    found: dict[str, QuantTensor] = {}
-    slots = {
-        kind: x for kind in ("weight", "bias") if isinstance(x := getattr(site.layer, f"{kind}_quant", 0), Quantizer)
-    }
-    with contextlib.ExitStack() as hooks:
-        for kind, quantizer in slots.items():
-            note = functools.partial(lambda kind, _, __, result: found.update({kind: result}), kind)
-            hooks.enter_context(quantizer.register_forward_hook(note))
-        if slots:
-            varying = [x for x in leaves((site.args, site.kwargs)) if isinstance(x, Tensor) and x.is_meta]
-            site.call(*[torch.zeros_like(x, device="cpu") for x in varying])
-    return found
-
-
-def constants_of(site: Site) -> tuple[Any, Any]:
-    """The weight and the bias that a layer computes with at this call. Each is None if it has none."""
-    layer = site.layer
-    if isinstance(layer, HadamardClassifier):
-        return QuantTensor(layer.weight, Grid(scale=torch.ones(()), bits=1, kind="binary")), None
-    if not isinstance(layer, WeightedLayer):
-        plain = {kind: x for kind in ("weight", "bias") if isinstance(x := getattr(layer, kind, None), Tensor)}
-        found: dict[str, Any] = plain | _quantized_in_a_call(site)
-        return found.get("weight"), found.get("bias")
-    grid = site.input_grids[0]
-    return (
-        layer.weight if layer.weight_quant is None else layer.quant_weight(grid),
-        layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid),
-    )
-
-
 def _given_by(site: Site | None, grid: Grid | None) -> str:
     """The format of sums is far wider than they can be, and `accumulator_bits` says more."""
     return "sums" if site is not None and isinstance(site.layer, WeightedLayer) and grid is not None else describe(grid)
@@ -211,8 +181,7 @@ def _given_by(site: Site | None, grid: Grid | None) -> str:
 def describe(grid: Grid | None) -> str:
     if grid is None:
         return "float32"
-    name = "binary" if grid.kind == "binary" else f"{'int' if grid.signed else 'uint'}{grid.bits}"
-    return name if grid.per_tensor else f"{name} per channel"
+    return grid.name if grid.per_tensor else f"{grid.name} per channel"
 
 
 def _bits(grid: Grid | None) -> int:
@@ -233,14 +202,11 @@ def _summed_together(layer: Any, steps: Tensor) -> Iterator[Tensor]:
 def _accumulator_bits(site: Site, weight: Any, bias: Any) -> int | None:
     """In float64, since the sums of two 32-bit formats pass int64."""
     source, result = site.input_grids[0], site.output_grid
-    if source is None or not source.per_tensor or not isinstance(weight, QuantTensor):
+    grids = source, grid_of(weight)
+    if source is None or not source.per_tensor or not all(grid is not None and grid.is_integer for grid in grids):
         return None
-    parts = list(_summed_together(site.layer, weight.codes().double() - weight.zero_point))
-    zero = 0 if source.zero_point is None else int(source.zero_point)
-    low, high = float(source.min_code - zero), float(source.max_code - zero)
-    up = torch.stack([steps.clamp(min=0).sum(1) for steps in parts])
-    down = torch.stack([steps.clamp(max=0).sum(1) for steps in parts])
-    sums = torch.cat([low * up + high * down, high * up + low * down])
+    parts = _summed_together(site.layer, weight.codes().double() - weight.zero_point)
+    sums = torch.stack([end for steps in parts for end in sum_range(steps, *source.step_range)])
     if isinstance(bias, QuantTensor) and result is not None:  # its step is the finer of the products' and the bias's
         step = result.scale.flatten().double()
         sums = sums * (source.scale.reshape(()) * weight.scale.flatten() / step).round()

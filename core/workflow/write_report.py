@@ -11,9 +11,8 @@ from torch import nn
 
 from core._files import PathLike, require_writable, write_whole
 from core.errors import ConfigError, TraceError, UnsupportedError
-from core.graph.inputs import Inputs
+from core.graph.inputs import Inputs, each_batch
 from core.graph.isolation import eval_copy, isolated
-from core.ptq.batches import each_batch
 from core.workflow.observation import Observed, Usage, observe
 from core.workflow.summary import Summary, describe, summary
 
@@ -109,7 +108,7 @@ def _figure(slot: str, usage: Usage) -> str:
     grid, heights = usage.grid, usage.counts.double().log1p()
     tops = (heights / heights.max().clamp(min=1) * 100).tolist()
     bars = "".join(f"M{index} 100v-{top:.0f}h.9v{top:.0f}z" for index, top in enumerate(tops) if top)
-    clipped = "" if grid.kind == "binary" else f"{usage.clipped_share:.2%} clipped"
+    clipped = f"{usage.clipped_share:.2%} clipped" if grid.is_uniform else ""
     step = f", step {float(grid.scale):.3g}" if grid.per_tensor else ""
     return (
         f"<figure><figcaption><b>{html.escape(slot)}</b> {describe(grid)}{step}<br>{clipped}"

@@ -87,7 +87,7 @@ def probe(name: str) -> tuple[nn.Module, Tensor]:
 
 def refusal(model: nn.Module, target: str, x: Tensor) -> str | None:
     """What the handlers say. The tests of the hard cases export each layer that they take."""
-    report = core.targets()[target]()._check(model, x[:1], rehearse=False)
+    report = core.check(model, target, x[:1], rehearse=False)
     errors = [each for each in report.problems if each.severity == "error" and each.layer == "layer"]
     assert report.ok or errors, f"{target} refuses another part of the network: {report.problems}"
     return f"{errors[0].message} | {errors[0].remedy}" if errors else None

@@ -3,18 +3,20 @@
 from core.backend.onnx import ops
 from core.backend.onnx.debug import DebugMarker, ONNXDebugHook, enable_debug
 from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
+from core.backend.onnx.layers import MaxPoolHandler, PlainHandler, UpsampleHandler
 from core.backend.onnx.manager import ONNXBaseManager
 from core.backend.onnx.transforms import move_domain_attributes_into_domain
-from core.backend.onnx.upsampling import UpsampleHandler
 
 __all__ = [
     "DebugMarker",
     "Kernel1dApplHandler",
     "Kernel2dApplHandler",
+    "MaxPoolHandler",
     "NoOpHandler",
     "ONNXBaseHandler",
     "ONNXBaseManager",
     "ONNXDebugHook",
+    "PlainHandler",
     "UpsampleHandler",
     "enable_debug",
     "move_domain_attributes_into_domain",

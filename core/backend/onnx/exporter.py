@@ -1,9 +1,11 @@
-"""Has torch's exporter write a lowered model, with a name on each site's result."""
+"""Turns a lowered model into an ONNX graph, with a name on each site's result."""
 
+import contextlib
+import functools
 import itertools
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -11,14 +13,15 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
 
+from core._torch import overriding, private
 from core.backend.lowered import REWRITE_REMEDY, LoweredModel, Run, first_line
 from core.backend.onnx.cleanup import simplify
 from core.backend.onnx.debug import DebugMarker
+from core.backend.onnx.direct import BATCH, OPSET, write_directly
 from core.backend.onnx.handlers import ONNXBaseHandler, markers_on
 from core.errors import ConfigError, CoreError, UnsupportedError
 from core.graph.isolation import quiet
-
-BATCH = "batch"
+from core.graph.notes import notes
 
 
 def value_name(key: str) -> str:
@@ -41,37 +44,53 @@ def export_graph(lowered: LoweredModel, options: dict[str, Any], debug_markers: 
     output_names = _names(options, "output_names", lowered.output_names)
     if len({*input_names, *output_names}) < len(input_names) + len(output_names):
         raise ConfigError("two inputs or outputs have one name.", "Give each a name of its own.")
+    keys: dict[str, None] = {}
+    exposed = _Exposed(lowered, debug_markers, lambda results: keys.update(dict.fromkeys(results))).eval()
+    is_plain = options == {"opset_version": OPSET, "optimize": False, "verbose": False}
+    model = write_directly(exposed, lowered.example, lowered.batched) if is_plain else None
+    model = model or _through_torch(exposed, lowered, options)
+    _name_values(model.graph, list(keys))
+    simplify(model, input_names, output_names, root="lowered.")
+    return model
+
+
+def _through_torch(exposed: nn.Module, lowered: LoweredModel, options: dict[str, Any]) -> ir.Model:
     # The exporter takes a batch of 1 for a constant.
-    pairs = list(zip(lowered.example, lowered.batched, strict=True))
+    pairs = zip(lowered.example, lowered.batched, strict=True)
     inputs = tuple(x[torch.arange(2) % len(x)] if batched else x.clone() for x, batched in pairs)
-    keys = list(Run(lowered, inputs).results())
     if any(lowered.batched):
         batch = torch.export.Dim(BATCH)
         options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
+    # torch builds its registry of operators anew for each export, and adds a custom table to it.
+    build = None if "custom_translation_table" in options else private("onnx_registry")
+    reuse = overriding("onnx_registry", staticmethod(_cached(build))) if build else contextlib.nullcontext()
     try:
-        with quiet("torch.onnx", "onnxscript"):
-            program = torch.onnx.export(_Exposed(lowered, debug_markers).eval(), (inputs,), dynamo=True, **options)
+        with quiet("torch.onnx", "onnxscript"), reuse:
+            program = torch.onnx.export(exposed, (inputs,), dynamo=True, **options)
     except Exception as error:
         raise _explained(error, lowered) from error
     assert program is not None
     model: ir.Model = program.model
     _require_as_asked(model, lowered, options["opset_version"])
-    _name_values(model.graph, keys)
-    simplify(model, input_names, output_names, root="lowered.")
     return model
+
+
+_cached = functools.cache(functools.cache)
 
 
 class _Exposed(nn.Module):
     """Returns every site's result last, which is how they are found in the graph."""
 
-    def __init__(self, lowered: LoweredModel, debug_markers: bool) -> None:
+    def __init__(self, lowered: LoweredModel, debug_markers: bool, note_keys: Callable[[Any], None]) -> None:
         super().__init__()
         self.lowered = lowered
-        self.debug_markers = debug_markers
+        self.debug_markers, self._note_keys = debug_markers, note_keys
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:  # torch 2.9 cannot guard `*inputs`
         run = Run(self.lowered, inputs)
-        return (*run.outputs(), *(self._markers(run) if self.debug_markers else ()), *run.results().values())
+        results = run.results()
+        self._note_keys(results)
+        return (*run.outputs(), *(self._markers(run) if self.debug_markers else ()), *results.values())
 
     def _markers(self, run: Run) -> Iterator[Tensor]:
         for node, value in run.values.items():
@@ -82,7 +101,7 @@ class _Exposed(nn.Module):
             elif handler is not None:
                 yield from markers_on(handler, value)
             elif node.op in ("placeholder", "get_attr"):
-                yield from (DebugMarker(value, export_debug_name=name) for name in node.meta.get("marks", ()))
+                yield from (DebugMarker(value, export_debug_name=name) for name in notes(node).marks)
 
 
 def _names(options: dict[str, Any], option: str, defaults: Sequence[str]) -> list[str]:

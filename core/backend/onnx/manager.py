@@ -17,15 +17,14 @@ from core.backend.lowered import LoweredModel, first_line
 from core.backend.manager import BaseManager
 from core.backend.onnx.cleanup import strip
 from core.backend.onnx.debug import DebugMarker
+from core.backend.onnx.direct import OPSET
 from core.backend.onnx.execution import exposing, run_nodes
 from core.backend.onnx.exporter import export_graph, site_named_in, value_name
 from core.backend.placeholders import Placeholder
-from core.backend.report import Problem
+from core.backend.registry import Registry
 from core.errors import ConfigError, PluginError, UnsupportedError
-from core.graph.sites.preparation import Prepared
 from core.graph.sites.site import Site
 
-_OLDEST_OPSET = 18  # the exporter's own; asked for an older one, it writes this and does not say so
 _NAMED_PASSES = {
     "extract_constant_to_initializer": lambda: common.LiftConstantsToInitializersPass(True, size_limit=0),
     "eliminate_unused_initializer": common.RemoveUnusedNodesPass,
@@ -43,7 +42,9 @@ _RESERVED = {
 
 
 class ONNXBaseManager(BaseManager):
-    """Writes through `torch.onnx.export`, to which it hands the options that it does not know.
+    """Writes ONNX. A graph with more than placeholders and plain operators goes through `torch.onnx.export`.
+
+    Options that the manager does not know are handed to that function.
 
     Attributes:
         opset_version: The default for the option of that name.
@@ -54,7 +55,7 @@ class ONNXBaseManager(BaseManager):
     """
 
     executor = "onnx's reference evaluator, with the placeholders' arithmetic"
-    opset_version: ClassVar[int] = _OLDEST_OPSET
+    opset_version: ClassVar[int] = OPSET
     onnx_passes: Sequence[Any] = ()
     placeholders: ClassVar[Sequence[Placeholder]] = ()
     debug_markers: ClassVar[bool] = True
@@ -63,15 +64,15 @@ class ONNXBaseManager(BaseManager):
         super().__init__(dynamic_batch=dynamic_batch)
         for name in options.keys() & _RESERVED.keys():
             raise ConfigError(f"the option `{name}` cannot be used.", _RESERVED[name], f"target '{self.name}'")
-        reject_unknown(f"target '{self.name}'", options, self._option_names())
+        reject_unknown(f"target '{self.name}'", options, self.__option_names())
         self.solve_keep_initializers_as_inputs(options)
         self.solve_enable_onnx_checker(options)
-        self._initializers_as_inputs = options.pop("keep_initializers_as_inputs", False)
-        self._check_file = options.pop("enable_onnx_checker", True)
+        self.__initializers_as_inputs = options.pop("keep_initializers_as_inputs", False)
+        self.__check_file = options.pop("enable_onnx_checker", True)
         opset = options.pop("opset_version", None) or self.opset_version
-        if not is_whole(opset) or opset < _OLDEST_OPSET:
-            raise ConfigError(f"torch cannot write opset {opset!r}.", f"Pass `opset_version={_OLDEST_OPSET}` or later.")
-        self._options = {"opset_version": opset, "optimize": False, "verbose": False, **options}
+        if not is_whole(opset) or opset < OPSET:  # torch would write its own, and not say so
+            raise ConfigError(f"torch cannot write opset {opset!r}.", f"Pass `opset_version={OPSET}` or later.")
+        self.__options = {"opset_version": opset, "optimize": False, "verbose": False, **options}
 
     @classmethod
     def solve_keep_initializers_as_inputs(cls, export_kwargs: dict[str, Any]) -> None:
@@ -105,7 +106,7 @@ class ONNXBaseManager(BaseManager):
         return cls.export(module, input_t, export_path, **options)
 
     def write(self, lowered: LoweredModel) -> onnx.ModelProto:
-        model = export_graph(lowered, self._options, self.debug_markers)
+        model = export_graph(lowered, self.__options, self.debug_markers)
         for step in self.onnx_passes:
             if isinstance(step, str):
                 if step not in _NAMED_PASSES:
@@ -116,14 +117,14 @@ class ONNXBaseManager(BaseManager):
             model = step(model).model
         while len(model.graph.outputs) > len(lowered.output_names):  # the debug markers
             model.graph.outputs.pop()
-        if self._initializers_as_inputs:
+        if self.__initializers_as_inputs:
             common.AddInitializersToInputsPass()(model)
         common.NameFixPass()(model)
         strip(model)
         return ir.to_proto(model)
 
     def finish(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        if self._check_file:
+        if self.__check_file:
             try:
                 onnx.checker.check_model(model, full_check=True)
             except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
@@ -146,7 +147,7 @@ class ONNXBaseManager(BaseManager):
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
         """Executes the file node by node. Override this with the real consumer where one can be installed."""
-        added = [each for each, _ in self._registry.added["core_placeholders"]]
+        added = [each for each, _ in Registry(type(self)).added["core_placeholders"]]
         return run_nodes(model, inputs, [DebugMarker, *self.placeholders, *added])
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
@@ -155,18 +156,7 @@ class ONNXBaseManager(BaseManager):
         values = self.run(probe, *inputs)[len(model.graph.output) :] if names else []
         return {by_name[name]: value for name, value in zip(names, values, strict=True)}
 
-    def _model_problems(self, prepared: Prepared) -> list[Problem]:
-        if not any(node.meta.get("marks") for node in prepared.trace.graph.nodes):
-            return []
-        if self.debug_markers:
-            message = "debugging is on, so the file holds DebugMarker nodes, which hardware compilers refuse."
-            remedy = "Before the real build, call `enable_debug(model, inp=False, out=False)`."
-        else:
-            message = f"debugging is on, but target '{self.name}' writes no DebugMarker nodes."
-            remedy = "Read each layer's values in the file under `NAME/output`."
-        return [Problem(type(prepared.trace.model).__name__, message, remedy, "warning")]
-
-    def _option_names(self) -> list[str]:
+    def __option_names(self) -> list[str]:
         functions = [
             *[vars(cls)["__init__"] for cls in type(self).__mro__[:-1] if "__init__" in vars(cls)],
             torch.onnx.export,

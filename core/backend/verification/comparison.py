@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from core.backend.verification import noise
-from core.graph.recording.execution import Values, input_nodes
+from core.graph.recording.execution import Execution, Values, execute, input_nodes
 from core.graph.sites.preparation import Prepared
 from core.graph.sites.site import Site, unrounded
 from core.kernels import ROUNDING
@@ -33,59 +33,60 @@ class Difference:
 
 def compare(prepared: Prepared, inputs: Sequence[Tensor], observed: Mapping[fx.Node, Tensor]) -> list[Difference]:
     """Runs the model's graph, and at each `observed` node goes on from the file's value. Stops at the first fault."""
-    values: Values = dict(zip(input_nodes(prepared.trace.graph), inputs, strict=True))
-    rounding: set[fx.Node] = set()
-    differences = []
-    for node in prepared.trace.graph.nodes:
-        if node.op == "output":
-            break
+    graph, differences = prepared.trace.graph, list[Difference]()
+    known: Values = dict(zip(input_nodes(graph), inputs, strict=True))  # the file's values, on their grids
+    rounding: set[fx.Node] = set()  # the nodes whose own arithmetic may round
+    noisy: set[fx.Node] = set()  # those whose value comes from such a node unchanged, and not from the file
+
+    def step(node: fx.Node, values: Values) -> Any:
         site = prepared.sites.get(node)
         before = values[node] if node in values else unrounded(node, values)
-        values[node] = _quantized(site, before)
         if site is not None and noise.may_round(site, before):
             rounding.add(node)
-        if node in observed:
-            found, grid = observed[node], grid_of(values[node])
-            slack = functools.partial(_slack, prepared, node, exact(before), values, observed, rounding)
-            differences.append(_judge(node, found, exact(before), slack, grid if site and site.quantizes else None))
-            if differences[-1].fault:
-                break
-            values[node] = found if grid is None else QuantTensor(found, grid)
+        is_noisy = node in rounding or (
+            site is not None and site.selects and not noisy.isdisjoint(node.all_input_nodes)
+        )
+        value, grid = _quantized(site, before), site.output_grid if site and site.quantizes else None
+        if node not in observed:
+            noisy.update([node] if is_noisy and grid is None else [])
+            return value
+        slack = functools.partial(_slack, prepared, node, exact(before), known, rounding)
+        differences.append(_judge(node, observed[node], exact(value), exact(before), slack, grid, is_noisy))
+        known[node] = observed[node] if grid_of(value) is None else QuantTensor(observed[node], value.grid)
+        return known[node]
+
+    for _ in itertools.chain((step(node, known) for node in input_nodes(graph)), execute(graph, inputs, step).steps()):
+        if differences and differences[-1].fault:
+            break
     return differences
 
 
 def differing(a: Tensor, b: Tensor) -> Tensor:
-    return (a != b) & ~(a.isnan() & b.isnan())
+    differs = a != b
+    return differs & ~(a.isnan() & b.isnan()) if differs.any() else differs
 
 
-def _slack(
-    prepared: Prepared,
-    last: fx.Node,
-    before: Tensor,
-    values: Values,
-    observed: Collection[fx.Node],
-    rounding: Collection[fx.Node],
-) -> Tensor:
-    """How far noise moves `before`, the unrounded value at `last`, on its way from the observed nodes ahead of it."""
+def _slack(prepared: Prepared, last: fx.Node, before: Tensor, known: Values, rounding: Collection[fx.Node]) -> Tensor:
+    """How far noise moves `before`, the unrounded value at `last`, on its way from the `known` nodes ahead of it."""
     needed = {last}
-    for node in reversed(prepared.sites):
-        if node in needed:
-            needed.update(source for source in node.all_input_nodes if source not in observed)
-    results = []
-    for draw, sign in itertools.product(range(noise.DRAWS), (1, -1)):
-        generator, noisy, result = torch.Generator().manual_seed(draw), dict(values), before
-        for node, site in prepared.sites.items():
-            if node in needed:
-                if node in rounding:
-                    operands = {
-                        source: noise.disturb(noisy[source], generator, sign) for source in node.all_input_nodes
-                    }
-                    result = noise.disturb(unrounded(node, operands), generator, sign, site)
-                else:
-                    result = unrounded(node, noisy)
-                noisy[node] = _quantized(site, result)
-        results.append(exact(result))
-    return noise.tolerance(before, results)
+    for node in reversed(prepared.trace.graph.nodes):
+        if node in needed and node not in known:
+            needed.update(node.all_input_nodes)
+
+    def step(generator: torch.Generator, sign: int, node: fx.Node, values: Values) -> Any:
+        site = prepared.sites.get(node)
+        if node in rounding:
+            values = {source: noise.disturb(values[source], generator, sign) for source in node.all_input_nodes}
+        result = unrounded(node, values)
+        result = noise.disturb(result, generator, sign, site) if node in rounding else result
+        return result if node is last else _quantized(site, result)
+
+    nodes = [node for node in prepared.trace.graph.nodes if node in needed]
+    steps = (
+        functools.partial(step, torch.Generator().manual_seed(draw), sign)
+        for draw, sign in itertools.product(range(noise.DRAWS), (1, -1))
+    )
+    return noise.tolerance(before, (exact(Execution(nodes, known, each).run()[last]) for each in steps))
 
 
 def _quantized(site: Site | None, value: Any) -> Any:
@@ -95,36 +96,56 @@ def _quantized(site: Site | None, value: Any) -> Any:
 
 
 def _judge(
-    node: fx.Node, found: Tensor, before: Tensor, measure: Callable[[], Tensor], grid: Grid | None
+    node: fx.Node,
+    found: Tensor,
+    expected: Tensor,
+    before: Tensor,
+    measure: Callable[[], Tensor],
+    grid: Grid | None,
+    is_noisy: bool,
 ) -> Difference:
-    """`before` is the model's value before it is rounded to `grid`, and `measure` gives its float noise."""
-    expected = before if grid is None else snap(before, grid)
+    """`before` is the model's value before it is rounded to `grid`, and `measure` gives its float noise.
+
+    Measuring is slow. If `before` `is_noisy`, it is done only where the least noise does not explain a difference.
+    """
     if found.shape != expected.shape or found.dtype != expected.dtype:
         shapes = [f"{tuple(x.shape)} of {x.dtype}" for x in (found, expected)]
         return Difference(node, fault=f"the file gives {shapes[0]}, where the model gives {shapes[1]}.")
     differs = differing(found, expected)
     if not differs.any():
         return Difference(node)
-    if grid is not None and (differs & before.isnan()).any():
+    places = differs.flatten().nonzero()[:, 0]
+
+    def pick(x: Tensor) -> Tensor:
+        return x.expand(found.shape).take(places)
+
+    theirs, ours, real = map(pick, (found, expected, before))
+    gap = (theirs.double() - ours.double()).abs()
+    zero_point = None if grid is None or grid.zero_point is None else pick(grid.zero_point)
+    local = grid and attrs.evolve(grid, scale=pick(grid.scale), zero_point=zero_point)
+    if local is not None and real.isnan().any():
         return Difference(node, fault="NaN reaches it. The model hands that on, but the file has no code for it.")
-    slack = measure()
-    gap = (found.double() - expected.double()).abs()
-    wrong = differs & ~(gap <= slack if grid is None else _near_boundary(found, before, slack, grid))
-    if wrong.any():
-        worst = int(torch.where(wrong, gap.nan_to_num(torch.inf), -1).argmax())
-        file_value, model_value, real = (x.flatten()[worst].item() for x in (found, expected, before))
-        fault = (
-            f"on equal inputs, {int(wrong.sum())} of {wrong.numel()} values differ by more than float noise explains. "
-            f"At worst, the file gives {file_value:.8g} and the model {model_value:.8g}"
-        )
-        if grid is not None:
-            step = grid.scale.expand(before.shape).flatten()[worst].item()
-            fault += f", from {real / step:.8g} steps of {step:.8g}"
-        return Difference(node, fault=fault + ".")
-    if grid is not None and not slack.any() and (mode := _other_tie_rule(found, before, differs, grid)):
-        return Difference(node, fault=f"on equal inputs, the file rounds {mode}, and the model {grid.rounding}.")
-    moved = int((gap > grid.scale / 2).sum()) if grid is not None and grid.bits <= 8 else 0
-    return Difference(node, int(differs.sum()), float(gap[differs].max()), moved, gap.numel())
+
+    def unexplained(slack: Tensor) -> Tensor:
+        return ~(gap <= slack if local is None else _near_boundary(theirs, real, slack, local))
+
+    if not (is_noisy and real.is_floating_point()) or unexplained(noise.least_tolerance(before, real)).any():
+        wrong = unexplained(pick(slack := measure()))
+        if wrong.any():
+            worst = int(torch.where(wrong, gap.nan_to_num(torch.inf), -1).argmax())
+            fault = (
+                f"on equal inputs, {int(wrong.sum())} of {found.numel()} values differ by more than float noise "
+                f"explains. At worst, the file gives {theirs[worst].item():.8g} and the model {ours[worst].item():.8g}"
+            )
+            if local is not None:
+                fault += (
+                    f", from {real[worst].item() / local.scale[worst].item():.8g} steps of {local.scale[worst]:.8g}"
+                )
+            return Difference(node, fault=fault + ".")
+        if grid is not None and not slack.any() and (mode := _other_tie_rule(found, before, differs, grid)):
+            return Difference(node, fault=f"on equal inputs, the file rounds {mode}, and the model {grid.rounding}.")
+    moved = int((gap > local.scale / 2).sum()) if local is not None and local.bits <= 8 else 0
+    return Difference(node, len(places), float(gap.max()), moved, found.numel())
 
 
 def _other_tie_rule(found: Tensor, before: Tensor, differs: Tensor, grid: Grid) -> str | None:
@@ -143,6 +164,6 @@ def _near_boundary(found: Tensor, before: Tensor, slack: Tensor, grid: Grid) -> 
     low, high = (snap((before + side * slack).to(before.dtype), grid) for side in (-1, 1))
     margin = wobble * found.abs()
     allowed = ((found - low).abs() <= margin) | ((found - high).abs() <= margin)
-    if grid.kind == "int":  # on a very fine grid, the noise spans several steps
+    if grid.is_uniform:  # on a very fine grid, the noise spans several steps
         allowed |= (high - low > 1.5 * grid.scale) & (low < found) & (found < high)
     return allowed

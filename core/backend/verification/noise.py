@@ -4,14 +4,14 @@ Two executors order their sums differently, and a later batch norm or subtractio
 fixed tolerance is both safe and tight. An operation that cannot round is not disturbed, and then the tolerance is zero.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from core.graph.sites.site import Site
-from core.nn import QuantActivation
 from core.tensor import QuantTensor
 from core.tensor.nesting import map_leaves
 from core.tensor.quant_tensor import exact
@@ -31,7 +31,7 @@ _APPROXIMATED = ("sigmoid", "tanh", "gelu", "silu", "mish", "erf", "soft", "selu
 
 def may_round(site: Site, result: Any) -> bool:
     """Whether the site's own arithmetic, before any quantizer, can round in float32."""
-    if site._selects:
+    if site.selects:
         return False
     if site.quantizes or not isinstance(result, QuantTensor):
         return True
@@ -57,9 +57,9 @@ def disturb(value: Any, generator: torch.Generator, sign: int, site: Site | None
     return map_leaves(one, value)
 
 
-def tolerance(value: Tensor, disturbed: Sequence[Tensor]) -> Tensor:
+def tolerance(value: Tensor, disturbed: Iterable[Tensor]) -> Tensor:
     """For each element, how far it may be from `value`, judging by the same computation with noise."""
-    change = torch.stack([(other.double() - value.double()).abs() for other in disturbed]).amax(0)
+    change = functools.reduce(torch.maximum, ((other.double() - value.double()).abs() for other in disturbed))
     change = change.nan_to_num(0.0, 0.0, 0.0)
     if not value.is_floating_point() or not value.numel():
         return change
@@ -73,7 +73,13 @@ def tolerance(value: Tensor, disturbed: Sequence[Tensor]) -> Tensor:
     return torch.maximum(change * (1 + _DISTURBANCE), _SAFETY * among_peers)
 
 
+def least_tolerance(value: Tensor, elements: Tensor) -> Tensor:
+    """For some elements of a result that rounds, a part of their `tolerance`: the disturbance of their largest peer."""
+    size, largest = elements.abs().nan_to_num(0.0, 0.0, 0.0), max(-value.min(), value.max())
+    return _DISTURBANCE * torch.where(largest <= size * _PEER_RATIO, largest, size)
+
+
 def _is_approximated(site: Site) -> bool:
-    what = site.layer.module if isinstance(site.layer, QuantActivation) else site.function or site.layer
+    what = site.operation
     name = getattr(what, "__name__", type(what).__name__).lower()
     return name == "elu" or any(word in name for word in _APPROXIMATED)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 import torch
@@ -12,6 +12,7 @@ from core.backend.report import Problem
 from core.backend.verification.comparison import Difference, compare, differing
 from core.errors import VerificationError
 from core.graph.inputs import Inputs
+from core.graph.notes import notes
 from core.graph.recording.execution import output_nodes
 from core.graph.sites.preparation import Prepared
 
@@ -73,19 +74,23 @@ class Verification:
 def verify_file(
     prepared: Prepared,
     batches: Iterable[Inputs],
+    drawn: Iterable[Inputs],
     run: Callable[[Sequence[Tensor]], list[Tensor]],
     inspect: Callable[[Sequence[Tensor], Collection[str]], Mapping[str, Tensor]],
     executor: str,
     description: str,
 ) -> Verification:
-    """`run` gives the file's outputs, and `inspect` its values at those of the sites' keys that it can see."""
+    """Compares a file with its model on the given `batches`, then on those of `drawn` for which the model gives no NaN.
+
+    `run` gives the file's outputs, and `inspect` its values at those of the sites' keys that it can see.
+    """
     quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
     outputs = output_nodes(prepared.trace.graph)
-    layers = {node.meta["name"]: LayerMatch() for node in (*quantizers, *outputs)}
+    layers = {notes(node).name: LayerMatch() for node in (*quantizers, *outputs)}
 
-    def examine(inputs: Inputs) -> tuple[list[Difference], float]:
+    def examine(inputs: Inputs, expected: list[Tensor]) -> tuple[list[Difference], float]:
         """The differences, of which the last may be a fault, and the largest in an output. Equal outputs give none."""
-        expected, found = prepared.trace.run_model(inputs), run(inputs.tensors)
+        found = run(inputs.tensors)
         _require_faithful(prepared, inputs, expected, found)
         if all(map(_identical, found, expected)):
             return [], 0.0
@@ -104,21 +109,26 @@ def verify_file(
         gaps = [(a.double() - b.double())[differing(a, b)].abs() for a, b in zip(found, expected, strict=True)]
         return differences, float(torch.cat(gaps).max())
 
+    def cases(source: Iterable[Inputs], skips_nan: bool) -> Iterator[list[tuple[Inputs, list[Tensor]]]]:
+        for batch in source:
+            pairs = [(inputs, prepared.trace.run_model(inputs)) for inputs in prepared.pieces(batch)]
+            yield [pair for pair in pairs if not (skips_nan and any(y.isnan().any() for y in pair[1]))]
+
     exact, samples, largest = True, 0, 0.0
-    remaining = (prepared.pieces(inputs) for inputs in batches)
+    remaining = filter(None, itertools.chain(cases(batches, False), cases(drawn, True)))
     for pieces in remaining:
         moved: Counter[fx.Node] = Counter()
-        for inputs in pieces:
-            differences, gap = examine(inputs)
+        for inputs, expected in pieces:
+            differences, gap = examine(inputs, expected)
             if differences and differences[-1].fault:  # other inputs may show that the fault starts earlier
-                others = [examine(more[0])[0] for more in itertools.islice(remaining, _LOOK_AHEAD) if more]
+                others = [examine(*more[0])[0] for more in itertools.islice(remaining, _LOOK_AHEAD)]
                 raise _earliest_fault(prepared, [each for found in (differences, *others) for each in found], executor)
             exact, samples, largest = exact and not differences, samples + inputs.batch_size, max(largest, gap)
             for each in differences:
                 moved[each.node] += each.moved
                 share = moved[each.node] / (each.size * len(pieces)) if each.moved and moved[each.node] >= _FEW else 0.0
-                so_far = layers[each.node.meta["name"]]
-                layers[each.node.meta["name"]] = LayerMatch(
+                so_far = layers[notes(each.node).name]
+                layers[notes(each.node).name] = LayerMatch(
                     so_far.differing + each.count,
                     max(so_far.max_difference, each.largest),
                     max(so_far.moved_share, share),
@@ -144,8 +154,8 @@ def noise_warnings(verification: Verification) -> list[Problem]:
 def _earliest_fault(prepared: Prepared, differences: list[Difference], executor: str) -> VerificationError:
     order = list(prepared.trace.graph.nodes)
     first = min((each for each in differences if each.fault), key=lambda each: order.index(each.node))
-    part = f"its `{first.node.meta['part']}`: " if "part" in first.node.meta else ""
-    return VerificationError(f"{part}{first.fault} The file ran in {executor}.", _REMEDY, first.node.meta["name"])
+    part = f"its `{notes(first.node).part}`: " if notes(first.node).part else ""
+    return VerificationError(f"{part}{first.fault} The file ran in {executor}.", _REMEDY, notes(first.node).name)
 
 
 def _require_faithful(prepared: Prepared, inputs: Inputs, expected: list[Tensor], found: list[Tensor]) -> None:
@@ -162,7 +172,7 @@ def _require_faithful(prepared: Prepared, inputs: Inputs, expected: list[Tensor]
     first: dict[fx.Node, Tensor] = {}
     for node, value in zip(output_nodes(trace.graph), found, strict=True):
         if not _identical(first.setdefault(node, value), value):
-            raise VerificationError("it is returned twice, and the file's copies differ.", _REMEDY, node.meta["name"])
+            raise VerificationError("it is returned twice, and the file's copies differ.", _REMEDY, notes(node).name)
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:

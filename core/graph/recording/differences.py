@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from core.graph.notes import annotate, notes
 from core.graph.objects import Opaque
 from core.graph.wrappers import guard
 from core.tensor.nesting import leaves, map_leaves
@@ -21,11 +22,11 @@ def first_difference(a: fx.Graph, b: fx.Graph, sizes: tuple[int, int] | None = N
         if node.target is guard and twin.target is guard and node.args[3] != twin.args[3]:
             return None
         ours, theirs = (leaves((x.args, x.kwargs)) for x in (node, twin))
-        same_call = (node.op, node.meta.get("name"), len(ours)) == (twin.op, twin.meta.get("name"), len(theirs))
+        same_call = (node.op, notes(node).name, len(ours)) == (twin.op, notes(twin).name, len(theirs))
         if not same_call or not all(_alike(x, y, sizes) for x, y in zip(ours, theirs, strict=True)):
             return node
-        if node.op == "get_attr" and not node.meta.get("is_state", True):
-            x, y = node.meta["value"], twin.meta["value"]
+        if node.op == "get_attr" and not notes(node).is_state:
+            x, y = notes(node).value, notes(twin).value
             if x.shape != y.shape or (type(x) is type(y) is Tensor and not torch.equal(x, y)):
                 return node
     return None
@@ -33,9 +34,9 @@ def first_difference(a: fx.Graph, b: fx.Graph, sizes: tuple[int, int] | None = N
 
 def line_near(node: fx.Node) -> str:
     """The line of a node or, if it has none, of the nearest one before it."""
-    while node.op != "root" and node.meta.get("line", "unknown line") == "unknown line":
+    while node.op != "root" and notes(node).line in (None, "unknown line"):
         node = node.prev
-    return str(node.meta.get("line", "unknown line"))
+    return notes(node).line or "unknown line"
 
 
 def restore_size(graph: fx.Graph, other: fx.Graph, source: fx.Node, dim: int, sizes: tuple[int, int]) -> None:
@@ -43,19 +44,17 @@ def restore_size(graph: fx.Graph, other: fx.Graph, source: fx.Node, dim: int, si
     size, other_size = sizes
     for node, twin in list(_pairs(graph, other)):
         theirs = leaves((twin.args, twin.kwargs))
-        if node.meta.get("name") != twin.meta.get("name") or len(theirs) != len(leaves((node.args, node.kwargs))):
+        if notes(node).name != notes(twin).name or len(theirs) != len(leaves((node.args, node.kwargs))):
             return
 
         def restore(value: Any, theirs: list[Any] = theirs) -> Any:
             counterpart = theirs.pop(0)
             if type(value) is not int or value == 0 or value % size or counterpart != value // size * other_size:
                 return value
-            read = graph.call_function(Tensor.size, (source, dim))
-            read.meta.update(is_size=True, restored=dim)
-            if value != size:
-                read = graph.call_function(operator.mul, (read, value // size))
-                read.meta["restored"] = dim
-            return read
+            read = annotate(graph.call_function(Tensor.size, (source, dim)), is_size=True, restored_dim=dim)
+            if value == size:
+                return read
+            return annotate(graph.call_function(operator.mul, (read, value // size)), restored_dim=dim)
 
         with graph.inserting_before(node):
             node.args, node.kwargs = map_leaves(restore, (node.args, node.kwargs))
@@ -63,7 +62,7 @@ def restore_size(graph: fx.Graph, other: fx.Graph, source: fx.Node, dim: int, si
 
 def _pairs(a: fx.Graph, b: fx.Graph) -> Iterator[tuple[fx.Node, fx.Node]]:
     """Graphs of two lengths differ at the latest where the shorter has its output."""
-    return zip(*([node for node in graph.nodes if "restored" not in node.meta] for graph in (a, b)), strict=False)
+    return zip(*([node for node in graph.nodes if notes(node).restored_dim is None] for graph in (a, b)), strict=False)
 
 
 def _alike(a: Any, b: Any, sizes: tuple[int, int] | None) -> bool:

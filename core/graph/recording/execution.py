@@ -1,41 +1,79 @@
 """Runs a recorded graph, node by node."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
-from torch import Tensor, fx
+from torch import fx
 
+from core._torch import is_plain_layer
+from core.graph.notes import notes
 from core.graph.recording.recorder import run
 from core.nn import QuantLayer
 from core.tensor.nesting import map_leaves
 from core.tensor.quant_tensor import plain
 
 Values = dict[fx.Node, Any]
-
-
-def execute(graph: fx.Graph, inputs: Sequence[Tensor], step: Callable[[fx.Node, Values], Any] | None = None) -> Values:
-    """Every node's value. `step` stands in for `evaluate`."""
-    values: Values = dict(zip(input_nodes(graph), inputs, strict=True))
-    for node in graph.nodes:
-        if node.op not in ("placeholder", "output"):
-            values[node] = (step or evaluate)(node, values)
-    return values
+Step = Callable[[fx.Node, Values], Any]
 
 
 def evaluate(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     """A node's value, as a QuantTensor wherever its grid is known."""
     if node.op == "get_attr":
-        return node.meta["value"]
+        return notes(node).value
     args, kwargs = arguments(node, values)
-    if node.op == "call_function":
-        assert callable(node.target)
+    if callable(node.target):
         return run(node.target, args, kwargs)
-    layer = node.meta["layer"]
-    # torch's stateless layers are thin calls of functions, which know whether they keep a grid.
-    stateless = type(layer).__module__.startswith("torch.") and next(layer.parameters(), None) is None
-    if not (stateless or isinstance(layer, QuantLayer)):
+    layer = notes(node).layer
+    if not (isinstance(layer, QuantLayer) or is_plain_layer(layer)):
         args, kwargs = map_leaves(plain, (args, kwargs))
     return layer(*args, **kwargs)
+
+
+class Execution:
+    """One run of some nodes, which can pause. A value is freed once its last reader has run.
+
+    Attributes:
+        values: Those that are still needed, from the given ones on.
+        position: The index of the next node to run.
+    """
+
+    def __init__(self, nodes: Iterable[fx.Node], given: Values, step: Step = evaluate) -> None:
+        self.nodes = [node for node in nodes if node not in given]
+        self.values, self.position, self._step = dict(given), 0, step
+        self._last_reader = {source: node for node in self.nodes for source in node.all_input_nodes}
+
+    def steps(self, stop: int | None = None) -> Iterator[tuple[fx.Node, Any]]:
+        """Runs the nodes before position `stop`, and yields each with its value."""
+        for node in self.nodes[self.position : stop]:
+            if node.op == "output":
+                return
+            self.values[node] = self._step(node, self.values)
+            for source in node.all_input_nodes:
+                if self._last_reader[source] is node:
+                    del self.values[source]
+            self.position += 1
+            yield node, self.values[node]
+
+    def run(self, stop: int | None = None) -> Values:
+        """Runs the nodes before position `stop`, and returns the values that are left."""
+        for _ in self.steps(stop):
+            pass
+        return self.values
+
+    def outputs(self) -> list[Any]:
+        values = self.run()
+        return [values[node] for node in output_nodes(self.nodes[-1].graph)]
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.values = dict(self.values)
+        return twin
+
+
+def execute(graph: fx.Graph, inputs: Sequence[Any], step: Step = evaluate) -> Execution:
+    """A run of the whole graph, which has not started yet."""
+    return Execution(graph.nodes, dict(zip(input_nodes(graph), inputs, strict=True)), step)
 
 
 def arguments(node: fx.Node, values: Mapping[fx.Node, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

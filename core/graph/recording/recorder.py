@@ -1,8 +1,7 @@
 """Records the torch calls of one run as an fx graph without side effects.
 
 Nodes hold plain values: a QuantTensor and its `value` are one node. In-place calls are recorded in their out-of-place
-form. `meta` holds a node's `name` for users, the model's `line` and the path of the running module as `scope`; a
-layer's node holds the `layer`, and a constant's its `value`. `marks` holds the names that `mark` gave to a node.
+form.
 """
 
 import contextlib
@@ -16,11 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
+from torch.utils.weak import WeakIdKeyDictionary
 
+from core._torch import base_of, version_of
 from core.errors import TraceError
 from core.graph import wrappers
+from core.graph.notes import annotate, notes
 from core.graph.recording.lines import model_line, traced_origin
 from core.graph.runtime import on_a_copy
+from core.nn import QuantLayer
 from core.tensor import QuantTensor
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact
@@ -53,7 +56,7 @@ class Recorder(TorchFunctionMode):
         self.marks: dict[str, fx.Node] = {}
         self._root = type(model).__name__
         self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
-        self._known: dict[int, tuple[Tensor, fx.Node, int]] = {}  # holds each tensor, so that no id is reused
+        self._known = WeakIdKeyDictionary()  # for each living tensor, its node and its version
         self._varying: set[fx.Node] = set()  # nodes that depend on the inputs' values
         self._ragged: set[fx.Node] = set()  # those whose shape may, too
         self._paused = False
@@ -69,8 +72,7 @@ class Recorder(TorchFunctionMode):
         return self.call(func, args, kwargs or {})
 
     def input(self, name: str, tensor: Tensor) -> None:
-        node = self.graph.placeholder("input")
-        node.meta["name"] = name
+        node = annotate(self.graph.placeholder("input"), name=name)
         self._varying.add(node)
         self._bind(tensor, node)
 
@@ -92,7 +94,7 @@ class Recorder(TorchFunctionMode):
             self._excuse_augmented_assignment(args[0], args[2])
         node_args, node_kwargs = map_leaves(self._node, (args, kwargs))
         first = exact(args[0]) if args else None
-        version = first._version if isinstance(first, Tensor) else None
+        version = version_of(first) if isinstance(first, Tensor) else None
         result = run(function, *map_leaves(wrappers.unwrap, (args, kwargs)))
         reads_values = name in VALUE_READS and self._among(self._varying, (node_args, node_kwargs))
         reads_count = name in (*_SIZES, "__len__") and self._among(self._ragged, node_args[:1])
@@ -106,7 +108,7 @@ class Recorder(TorchFunctionMode):
         node_kwargs.pop("out", None)
         if node_kwargs.get("inplace"):
             node_kwargs["inplace"] = False
-        elif isinstance(first, Tensor) and first._version != version:
+        elif isinstance(first, Tensor) and version_of(first) != version:
             self._changed(first, function, node_args, node_kwargs)
             return result
         if not any(isinstance(exact(leaf), Tensor) for leaf in leaves(result)):
@@ -140,8 +142,10 @@ class Recorder(TorchFunctionMode):
             bound = inspect.signature(forward).bind(*args, **kwargs)
             node_args, node_kwargs = map_leaves(self._node, (bound.args, bound.kwargs))
             node = self._add("call_module", path, node_args, node_kwargs, "layer")
-            node.meta.update(name=path or self._root, layer=layer)
+            annotate(node, name=path or self._root, layer=layer)
             args, kwargs = map_leaves(wrappers.unwrap, (args, kwargs))
+            if isinstance(layer, QuantLayer):  # as one torch call, so that its many small ones do not come through here
+                return self._bind(handle_torch_function(functools.partial(forward, *args, **kwargs), ()), node)
             return self._bind(forward(*args, **kwargs), node)
 
     def error(self, cause: str, remedy: str, line: str | None = None) -> TraceError:
@@ -159,7 +163,7 @@ class Recorder(TorchFunctionMode):
     def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
         node = self.graph.create_node(op, target, tuple(args), kwargs, name=name)
         scope = ".".join(filter(None, [*self.scope[-1:], traced_origin().get("scope")]))
-        node.meta.update(name=".".join(filter(None, [scope, name])), scope=scope, line=model_line())
+        annotate(node, name=".".join(filter(None, [scope, name])), scope=scope, line=model_line())
         for marked in (self._varying, self._ragged):
             if self._among(marked, (args, kwargs)):
                 marked.add(node)
@@ -186,13 +190,13 @@ class Recorder(TorchFunctionMode):
             return wrappers.node_of(value) or wrappers.unwrap(value)
         if not isinstance(value, Tensor):
             return value
-        if id(value) not in self._known:
+        if value not in self._known:
             constant = self.graph.create_node("get_attr", self._paths.get(id(value), "constant"))
-            constant.meta.update(name=constant.target, value=value.detach(), line=model_line())
-            constant.meta.update(is_state=id(value) in self._paths, is_parameter=isinstance(value, nn.Parameter))
+            annotate(constant, name=constant.target, value=value.detach(), line=model_line())
+            annotate(constant, is_state=id(value) in self._paths, is_parameter=isinstance(value, nn.Parameter))
             self._bind(value, constant)
-        _, node, version = self._known[id(value)]
-        if value._version != version and not self._keeps_changes_to(value):
+        node, version = self._known[value]
+        if version_of(value) != version and not self._keeps_changes_to(value):
             remedy = "Use the out-of-place form, or assign to the tensor itself, as in `x[:, 0] = y`."
             raise self.error("a tensor is read after it was changed in place through another view", remedy)
         return node
@@ -208,7 +212,7 @@ class Recorder(TorchFunctionMode):
             items = []
             for index, item in enumerate(result):
                 part = self._add("call_function", operator.getitem, (node, index), {}, "getitem")
-                part.meta["name"] = f"{node.meta['name']}[{index}]"
+                notes(part).name = f"{notes(node).name}[{index}]"
                 items.append(self._bind(item, part))
             return type(result)(items) if type(result) in (tuple, list) else result
         if type(result) is dict:
@@ -216,15 +220,14 @@ class Recorder(TorchFunctionMode):
             return {key: self._bind(result[key], part) for key, part in parts.items()}
         tensor = exact(result)
         if isinstance(tensor, Tensor):
-            self._known[id(tensor)] = tensor, node, tensor._version
+            self._known[tensor] = node, version_of(tensor)
             if tensor.dim() == 0:
                 self._ragged.discard(node)
         return self._quant_tensor(tensor, result.grid, result._dtype) if isinstance(result, QuantTensor) else result
 
     def _sizes(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def measured(value: int, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            node = self.graph.call_function(function, tuple(args), kwargs)
-            node.meta["is_size"] = True
+            node = annotate(self.graph.call_function(function, tuple(args), kwargs), is_size=True)
             return wrappers.wrap(value, node, model_line)
 
         self.reads_sizes = True
@@ -234,9 +237,9 @@ class Recorder(TorchFunctionMode):
 
     def _excuse_augmented_assignment(self, target: Any, value: Any) -> None:
         """`x[i] += y` changes `x` through a view, and then assigns that view to the same place."""
-        if isinstance(target, Tensor) and isinstance(value, Tensor) and id(target) in self._known:
-            _, node, version = self._known[id(target)]
-            if value._base is (target if target._base is None else target._base) and target._version == version + 1:
+        if isinstance(target, Tensor) and isinstance(value, Tensor) and target in self._known:
+            (node, version), base = self._known[target], base_of(target)
+            if base_of(value) is (target if base is None else base) and version_of(target) == version + 1:
                 self._bind(target, node)
 
 

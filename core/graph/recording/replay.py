@@ -1,22 +1,26 @@
 """Replays a trace against its model, on other values and at other batch sizes."""
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+import contextlib
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
+from core._torch import private
 from core.errors import TraceError
 from core.graph.inputs import Inputs
 from core.graph.isolation import eval_copy, quiet
+from core.graph.notes import notes
 from core.graph.recording.differences import first_difference, line_near, restore_size
-from core.graph.recording.execution import Values, execute, input_nodes, prune
+from core.graph.recording.execution import Values, evaluate, input_nodes, prune
 from core.graph.recording.trace import Trace, record
 from core.graph.wrappers import guard
 from core.tensor.quant_tensor import exact
 
 # The batch sizes at which a branch on sizes must go as it went.
 _GUARDED_SIZES = (*range(1, 1025), *[2**power + odd for power in range(11, 25) for odd in (0, 1)])
+_SIZES = (2, 3, 1)  # at which a trace is replayed
 LARGE_SIZE = 10_007
 _PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
 
@@ -24,14 +28,11 @@ _PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or h
 def checked_trace(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) -> tuple[Trace, str | None]:
     """A trace that equals its model, without guards, and why it holds at the example's batch size alone, if so."""
     trace = record(model, example, handled)
-    for inputs in (example, scrambled(example)):
-        try:
-            expected = trace.run_model(inputs)
-        except (RuntimeError, IndexError, ValueError):  # the model is particular about its inputs
-            continue
-        if not trace.replays(inputs, expected):
-            raise unrepeatable(type(model).__name__, trace.graph, record(model, inputs, handled).graph)
-    obstacle = _batch_obstacle(trace, handled)
+    replays = _Replays(trace, handled)
+    replays.require(example)
+    obstacle = replays.batch_obstacle()
+    if obstacle is not None or example.batch_size >= max(_SIZES):  # else the batch sizes brought other values
+        replays.require(scrambled(example))
     prune(trace.graph)
     return trace, obstacle
 
@@ -67,49 +68,80 @@ def uniform_like(x: Tensor, low: float, high: float, generator: torch.Generator)
     return torch.randint(int(low), int(high) + 1, x.shape, generator=generator).to(x.dtype)
 
 
-def _batch_obstacle(trace: Trace, handled: tuple[type, ...]) -> str | None:
-    example = trace.example
-    if not any(example.batched):
-        return "no input has a batch dimension"
-    expected: dict[int, tuple[Inputs, list[Tensor]]] = {}
-    for size in (2, 3, 1):
-        inputs = scrambled(example.take(size)) if example.batch_size < size else example.take(size)
+class _Replays:
+    """Holds a trace against its model. At each batch size, it notes the nodes' ranks and the sizes that they read."""
+
+    def __init__(self, trace: Trace, handled: tuple[type, ...]) -> None:
+        self._trace, self._handled = trace, handled
+        self._seen: dict[int, Values] = {}
+
+    def require(self, inputs: Inputs) -> None:
+        trace = self._trace
         try:
-            expected[size] = inputs, trace.run_model(inputs)
-        except Exception:
-            if size > 1:
-                return f"the model fails on a batch of {size}"
-    if not all(trace.replays(*pair) for pair in expected.values()):
-        size = 2 + (example.batch_size == 2)
-        other, source = record(trace.model, expected[size][0], handled), input_nodes(trace.graph)
-        restore_size(trace.graph, other.graph, source[example.batched.index(True)], 0, (example.batch_size, size))
-        if not all(trace.replays(*pair) for pair in expected.values()):
-            return _PLAIN_PYTHON
-    runs = {size: execute(trace.graph, inputs.tensors) for size, (inputs, _) in expected.items()}
-    for node, value in runs[2].items():
-        if isinstance(exact(value), Tensor) and any(run[node].dim() != value.dim() for run in runs.values()):
-            return f"the rank of `{node.meta['name']}` depends on the batch size ({node.meta['line']})"
-    for node in trace.graph.find_nodes(op="call_function", target=guard):
-        if not _always_holds(node, runs[2], runs[3]):
-            return f"`forward` branches on the batch size ({node.meta['line']})"
-    return _PLAIN_PYTHON if _differs_on_a_large_batch(trace, handled) else None
+            expected = trace.run_model(inputs)
+        except (RuntimeError, IndexError, ValueError):  # the model is particular about its inputs
+            return
+        if not self._holds(inputs, expected):
+            again = record(trace.model, inputs, self._handled).graph
+            raise unrepeatable(type(trace.model).__name__, trace.graph, again)
+
+    def batch_obstacle(self) -> str | None:
+        """Why the trace holds at the example's batch size alone, or None."""
+        trace, example = self._trace, self._trace.example
+        if not any(example.batched):
+            return "no input has a batch dimension"
+        cases: list[tuple[Inputs, list[Tensor]]] = []
+        for size in (size for size in _SIZES if size not in self._seen):
+            inputs = scrambled(example.take(size)) if example.batch_size < size else example.take(size)
+            try:
+                cases.append((inputs, trace.run_model(inputs)))
+            except Exception:
+                if size > 1:
+                    return f"the model fails on a batch of {size}"
+        if not trace.reads_sizes:  # the model makes the same calls at every size, so one larger batch will do
+            cases = cases[:1] + [case for case in cases[1:] if case[0].batch_size == 1]
+        if not all(self._holds(*case) for case in cases):
+            inputs, source = cases[0][0], input_nodes(trace.graph)[example.batched.index(True)]
+            other = record(trace.model, inputs, self._handled).graph
+            restore_size(trace.graph, other, source, 0, (example.batch_size, inputs.batch_size))
+            if not all(self._holds(*case) for case in (*cases, (example, trace.run_model(example)))):
+                return _PLAIN_PYTHON
+        for node in trace.graph.nodes:
+            if len({seen[node].rank for seen in self._seen.values() if isinstance(seen.get(node), _Ranked)}) > 1:
+                return f"the rank of `{notes(node).name}` depends on the batch size ({notes(node).line})"
+        for node in trace.graph.find_nodes(op="call_function", target=guard):
+            if not _always_holds(node, self._seen[2], self._seen[3]):
+                return f"`forward` branches on the batch size ({notes(node).line})"
+        return _PLAIN_PYTHON if trace.reads_sizes and self._differs_on_a_large_batch() else None
+
+    def _holds(self, inputs: Inputs, expected: list[Tensor]) -> bool:
+        seen = self._seen[inputs.batch_size] = {}
+
+        def noting(node: fx.Node, values: Values) -> Any:
+            value = evaluate(node, values)
+            if isinstance(exact(value), Tensor) or notes(node).is_size:
+                seen[node] = value if notes(node).is_size else _Ranked(value.dim())
+            return value
+
+        return self._trace.replays(inputs, expected, noting)
+
+    def _differs_on_a_large_batch(self) -> bool:
+        """`len(x) > 64` and `range(0, n, 64)` leave no guard, so it records a small and a large batch of no data."""
+        model, example = without_hooks(self._trace.model), self._trace.example
+        small, large = (
+            outline(lambda x: record(model, x, self._handled).graph, example, example.batch_dims, size)
+            for size in (2, LARGE_SIZE)
+        )
+        return small is not None and large is not None and first_difference(small, large, (2, LARGE_SIZE)) is not None
 
 
-def _differs_on_a_large_batch(trace: Trace, handled: tuple[type, ...]) -> bool:
-    """`len(x) > 64` and `range(0, n, 64)` leave no guard. Records a small and a large batch of shapes without data."""
-    model, example = without_hooks(trace.model), trace.example
-    dims = [(index, 0) for index, flag in enumerate(example.batched) if flag]
-    try:
-        with quiet("torch._subclasses"):
-            small, large = (record(model, x, handled).graph for x in outlines(example, dims, (2, LARGE_SIZE)))
-    except Exception:  # the model needs real data, or refuses so large a batch: that says nothing against the trace
-        return False
-    return first_difference(small, large, (2, LARGE_SIZE)) is not None
+class _Ranked(NamedTuple):
+    rank: int
 
 
 def without_hooks(model: nn.Module) -> nn.Module:
-    """A copy for `outlines`, which the user's hooks must not be handed."""
-    model = eval_copy(model)
+    """A copy for `outline`. The user's hooks must not be handed tensors without data."""
+    model = eval_copy(model, shares_weights=True)
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
             module._forward_hooks.clear()
@@ -117,16 +149,19 @@ def without_hooks(model: nn.Module) -> nn.Module:
     return model
 
 
-def outlines(example: Inputs, dims: Collection[tuple[int, int]], sizes: Iterable[int]) -> Iterator[Inputs]:
-    """Inputs without data. `dims` holds the index of a tensor and its dimension, and those get each of the sizes."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
+def outline(
+    recording: Callable[[Inputs], fx.Graph], example: Inputs, dims: Collection[tuple[int, int]], size: int
+) -> fx.Graph | None:
+    """The graph for inputs without data, in which each of `dims`, an input's index and its dimension, has this size.
 
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    for size in sizes:
-        shapes = [[size if (i, d) in dims else n for d, n in enumerate(x.shape)] for i, x in enumerate(example.tensors)]
-        with mode:
-            tensors = [torch.empty(shape, dtype=x.dtype) for shape, x in zip(shapes, example.tensors, strict=True)]
-        yield example.replace(tensors)
+    None if the model needs real data or refuses the size, which says nothing against a trace.
+    """
+    shapes = [[size if (i, d) in dims else n for d, n in enumerate(x.shape)] for i, x in enumerate(example.tensors)]
+    with private("FakeTensorMode")(allow_non_fake_inputs=True):
+        tensors = [torch.empty(shape, dtype=x.dtype) for shape, x in zip(shapes, example.tensors, strict=True)]
+    with contextlib.suppress(Exception), quiet("torch._subclasses"):
+        return recording(example.replace(tensors))
+    return None
 
 
 def _always_holds(check: fx.Node, at_two: Values, at_three: Values) -> bool:
@@ -135,12 +170,12 @@ def _always_holds(check: fx.Node, at_two: Values, at_three: Values) -> bool:
     def is_static(x: Any) -> bool:
         if not isinstance(x, fx.Node):
             return True
-        return bool(at_two[x] == at_three[x]) if x.meta.get("is_size") else all(map(is_static, x.args))
+        return bool(at_two[x] == at_three[x]) if notes(x).is_size else all(map(is_static, x.args))
 
     def at(x: Any, size: int) -> Any:
         if not isinstance(x, fx.Node):
             return x
-        if x.meta.get("is_size"):
+        if notes(x).is_size:
             return at_two[x] + (at_three[x] - at_two[x]) * (size - 2)
         assert callable(x.target)
         return x.target(*[at(operand, size) for operand in x.args])

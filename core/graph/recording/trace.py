@@ -9,10 +9,12 @@ import attrs
 import torch
 from torch import Tensor, fx, nn
 
+from core._torch import overriding
 from core.errors import CoreError, TraceError
 from core.graph.inputs import Inputs, Tree
 from core.graph.leaves import detach_layers, is_leaf
-from core.graph.recording.execution import execute, output_nodes, prune
+from core.graph.notes import notes
+from core.graph.recording.execution import Step, evaluate, execute, prune
 from core.graph.recording.lines import failing_line
 from core.graph.recording.recorder import Recorder
 from core.graph.scripted import is_scripted
@@ -24,25 +26,24 @@ _Recorder = TypeVar("_Recorder", bound=Recorder)
 
 @attrs.frozen(eq=False)
 class Trace:
+    """A model's graph in eval mode. Unless `reads_sizes`, no size reached Python, and the graph holds at every size."""
+
     model: nn.Module
     graph: fx.Graph
     example: Inputs
     outputs: Tree
+    reads_sizes: bool
 
     def run_model(self, inputs: Inputs) -> list[Tensor]:
         return Tree.split(inputs.cloned().call(self.model))[1]
 
-    def run_graph(self, inputs: Inputs) -> list[Tensor]:
-        values = execute(self.graph, inputs.cloned().tensors)
-        return [plain(values[node]) for node in output_nodes(self.graph)]
-
-    def replays(self, inputs: Inputs, expected: list[Tensor]) -> bool:
+    def replays(self, inputs: Inputs, expected: list[Tensor], step: Step = evaluate) -> bool:
         """Whether the graph gives the model's `expected` outputs."""
         try:
-            found = self.run_graph(inputs)
+            found = execute(self.graph, inputs.cloned().tensors, step).outputs()
         except (RuntimeError, IndexError, ValueError):  # such as a size that was baked in
             return False
-        return len(found) == len(expected) and all(map(close, found, expected))
+        return len(found) == len(expected) and all(map(close, map(plain, found), expected))
 
 
 def record(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) -> Trace:
@@ -60,12 +61,17 @@ def record(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) ->
             "Return tensors, alone or in tuples, lists and dicts. For transformers, set `config.use_cache = False`."
         )
         raise TraceError(f"the model returns something other than tensors{kinds}.", remedy, name)
-    recorder.output(tensors)
+    return Trace(model, finished(recorder, tensors), example, outputs, recorder.reads_sizes)
+
+
+def finished(recorder: Recorder, outputs: list[Tensor]) -> fx.Graph:
+    """The recorder's graph, with these outputs, its guards and nothing unused. Each layer's node can run on its own."""
+    recorder.output(outputs)
     for marked_as, node in recorder.marks.items():
-        node.meta["marks"] = (*node.meta.get("marks", ()), marked_as)
+        notes(node).marks += (marked_as,)
     prune(recorder.graph, keep=lambda node: node.target is guard)
     detach_layers(recorder.graph)
-    return Trace(model, recorder.graph, example, outputs)
+    return recorder.graph
 
 
 def listen(
@@ -79,7 +85,7 @@ def listen(
     try:
         return _listen(kind, model, example, is_whole)
     except TraceError as error:
-        with contextlib.suppress(CoreError), _as_if_compiling():
+        with contextlib.suppress(CoreError), overriding("is_compiling", True):  # as `torch.export` sets it
             return _listen(kind, model, example, is_whole)
         raise error
 
@@ -99,16 +105,6 @@ def _listen(
             raise
         except Exception as error:
             raise example_error(model, example, error, recorder.scope) from error
-
-
-@contextlib.contextmanager
-def _as_if_compiling() -> Iterator[None]:
-    """Sets the flag that `torch.export` sets while it runs a model's Python code."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 def example_error(model: nn.Module, example: Inputs, error: Exception, scope: list[str]) -> TraceError:

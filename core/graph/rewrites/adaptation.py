@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from core._torch import is_plain_layer
 from core.errors import PluginError
-from core.graph.rewrites.editor import Editor, is_activation, kind, readers
+from core.graph.notes import annotate, notes
+from core.graph.rewrites.editor import Editor, called_name, is_activation, readers
 from core.graph.rewrites.functional import convert_means
 from core.nn import QuantCat
 
-# These hand on some of their input's values, and a function that never falls leaves the choice as it is.
+# These hand on some of their input's values, and a monotonic function commutes with that choice.
 _SELECTING = (nn.Identity, nn.Flatten, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool2d)
 _SELECTING_FUNCTIONS = ("flatten", "view", "reshape", "contiguous")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
@@ -35,39 +37,38 @@ def _move_up(editor: Editor, node: fx.Node, is_linear: bool) -> None:
         editor.graph.erase_node(node)
         for part in before.all_input_nodes:
             own = editor.after(part, str(node.target), [before])
-            own.meta.update(name=node.meta["name"], keeps=node.meta.get("keeps"))
+            annotate(own, name=notes(node).name, selects=notes(node).selects)
             _move_up(editor, own, is_linear)
     elif _commutes(editor, before, is_linear):
         source = before.args[0]
         node.replace_all_uses_with(before)
         node.args, before.args = (source,), (node, *before.args[1:])
         before.prepend(node)
-        node.meta["shape"] = source.meta["shape"]
+        notes(node).shape = notes(source).shape
         _move_up(editor, node, is_linear)
 
 
 def _commutes(editor: Editor, before: Any, is_linear: bool) -> bool:
     layer = editor.layer(before)
-    if not before.meta.get("keeps") or not is_activation(before.args[0]):
+    if not notes(before).selects or not is_activation(before.args[0]):
         return False
     if len(readers(before.args[0])) > 1:  # there is nothing to fuse it with
         return False
-    if type(layer) in _DROPOUTS or kind(before) in _DROPOUT_FUNCTIONS:  # in training it scales the values
+    if type(layer) in _DROPOUTS or called_name(before) in _DROPOUT_FUNCTIONS:  # in training it scales the values
         return is_linear
-    return type(layer) in _SELECTING or kind(before) in _SELECTING_FUNCTIONS
+    return type(layer) in _SELECTING or called_name(before) in _SELECTING_FUNCTIONS
 
 
 def replace_layers(editor: Editor, replace: Callable[[nn.Module, torch.Size], nn.Module | None]) -> None:
     convert_means(editor)
     for node in editor.nodes():
         layer, sources = editor.layer(node), node.all_input_nodes
-        is_torch_layer = type(layer).__module__.startswith("torch.nn") and next(layer.parameters(), None) is None
-        if not is_torch_layer or len(sources) != 1 or not is_activation(sources[0]):
+        if not is_plain_layer(layer) or len(sources) != 1 or not is_activation(sources[0]):
             continue
-        new = replace(layer, sources[0].meta["shape"])
+        new = replace(layer, notes(sources[0]).shape)
         if new is not None and not isinstance(new, nn.Module):
             cause = f"the recipe's `replace` returned a {type(new).__name__}."
-            raise PluginError(cause, "Return a new module, or None.", node.meta["name"])
+            raise PluginError(cause, "Return a new module, or None.", notes(node).name)
         if new is not None:
             editor.substitute(node, new)
-            node.meta["keeps"] = False
+            notes(node).selects = False

@@ -23,7 +23,7 @@ def with_open_attention(model: nn.Module) -> nn.Module:
 def _can_open(layer: nn.Module) -> bool:
     if type(layer) is not nn.MultiheadAttention:
         return False
-    return layer._qkv_same_embed_dim and layer.bias_k is None and not layer.add_zero_attn
+    return layer.in_proj_weight is not None and layer.bias_k is None and not layer.add_zero_attn
 
 
 class OpenAttention(nn.MultiheadAttention):

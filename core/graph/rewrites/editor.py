@@ -3,31 +3,25 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
+from core._torch import is_erased, is_plain_layer
 from core.graph.inputs import unique
 from core.graph.isolation import bare, eval_copy
+from core.graph.notes import annotate, notes
+from core.graph.operations import hands_on_grid
 from core.graph.recording.execution import Values, arguments, execute, prune
 from core.graph.recording.recorder import function_name, run
 from core.graph.runtime import rebuild
 from core.graph.trainable.modes import is_choice
 from core.graph.trainable.program import Program
-from core.graph.wrappers import guard
-from core.tensor import Grid, QuantTensor
+from core.graph.trainable.trials import must_stay
 from core.tensor.nesting import leaves
-from core.tensor.quant_tensor import grid_of
 from core.tensor.rules import RULES
-
-# What a node hands on to one that takes its place or reads it.
-_PLACE = ("name", "scope", "line", "only", "flag", "shape", "varies")
 
 
 class Editor:
     """Only what runs in eval mode is quantized, so that is what the notes on the nodes describe.
-
-    `shape` is that of a floating-point result. `varies` says that a node depends on the inputs' values; if not, `value`
-    is its value. `keeps` says that its result lies on whatever grid its first argument does.
 
     Attributes:
         left_in_float: The names of the calls with weights that could not be quantized.
@@ -38,11 +32,11 @@ class Editor:
         self.program, self.graph, self.root = program, program.graph, root
         self.left_in_float: list[str] = []
         self.frozen: list[str] = []
-        self._annotate(eval_copy(root))
+        self._annotate(eval_copy(root, shares_weights=True))
 
     def nodes(self) -> Iterator[fx.Node]:
         """The calls that run in eval mode and give floats that depend on the inputs. They may be edited meanwhile."""
-        return (x for x in list(self.graph.nodes) if x.op.startswith("call") and is_activation(x) and not x._erased)
+        return (x for x in list(self.graph.nodes) if x.op.startswith("call") and is_activation(x) and not is_erased(x))
 
     def layer(self, node: Any) -> Any:
         is_call = isinstance(node, fx.Node) and node.op == "call_module"
@@ -53,7 +47,7 @@ class Editor:
 
     def tensor(self, node: Any) -> Tensor | None:
         """The parameter or buffer that a node reads."""
-        if not isinstance(node, fx.Node) or node.op != "get_attr" or not node.meta["is_state"]:
+        if not isinstance(node, fx.Node) or node.op != "get_attr" or not notes(node).is_state:
             return None
         owner, _, name = str(node.target).rpartition(".")
         tensor: Tensor | None = getattr(self.root.get_submodule(owner), name, None)
@@ -94,7 +88,7 @@ class Editor:
         """Calls the layer at `path` instead."""
         with self.graph.inserting_before(node):
             new = self.graph.create_node("call_module", path, args, name="layer")
-        new.meta.update(node.meta, name=path, effect=True)
+        annotate(new, node, name=path, has_effect=True)
         node.replace_all_uses_with(new)
         self.graph.erase_node(node)
         return new
@@ -107,21 +101,20 @@ class Editor:
         with self.graph.inserting_after(anchor):
             op = "call_function" if callable(target) else "call_module"
             new = self.graph.create_node(op, target, (source,), name="value")
-        new.meta.update({key: source.meta[key] for key in _PLACE if key in source.meta})
-        if is_choice(source):
-            del new.meta["flag"]
+        flag = "" if is_choice(source) else notes(source).flag
+        annotate(new, source, flag=flag, has_effect=False, selects=False, is_state=False, is_parameter=False)
         source.replace_all_uses_with(new, lambda user: user in readers)
         return new
 
     def prune(self) -> None:
-        prune(self.graph, keep=lambda node: node.target is guard or bool(node.meta.get("effect")))
+        prune(self.graph, keep=must_stay)
 
     def _annotate(self, layers: nn.Module) -> None:
         def compute(node: fx.Node, values: Values) -> Any:
             args, kwargs = arguments(node, values)
             if node.op == "get_attr":
-                return node.meta["value"].clone()
-            if node.meta.get("only") or node.target is rebuild:
+                return notes(node).value.clone()
+            if notes(node).only_when or node.target is rebuild:
                 return None
             if is_choice(node):
                 return args[2]
@@ -129,44 +122,45 @@ class Editor:
                 return run(node.target, args, kwargs)
             return layers.get_submodule(node.target)(*args, **kwargs)
 
-        values, marker = (
-            execute(self.graph, self.program.example.cloned().tensors, compute),
-            Grid(scale=torch.ones(()), bits=8),
-        )
-        for node, value in values.items():
+        def note(node: fx.Node, value: Any) -> None:
             has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(value))
-            sources = [x for x in node.all_input_nodes if x.meta["varies"]]
-            node.meta["varies"] = node.op == "placeholder" or (has_tensors and bool(sources))
+            varies = node.op == "placeholder" or (has_tensors and any(notes(x).varies for x in node.all_input_nodes))
+            annotate(node, varies=varies, value=None if varies else value, layer=None)
             if isinstance(value, Tensor) and value.is_floating_point():
-                node.meta["shape"] = value.shape
-            if not node.meta["varies"]:
-                node.meta["value"] = value
-            elif _may_keep(node, layers) and isinstance(first := node.args[0], fx.Node):
+                annotate(node, is_float=True, shape=value.shape)
+
+        def step(node: fx.Node, values: Values) -> Any:
+            note(node, value := compute(node, values))
+            if notes(node).varies and _may_select(node, layers) and isinstance(first := node.args[0], fx.Node):
                 if isinstance(values[first], tuple):  # a part of what `split` gave
-                    node.meta["keeps"] = first.meta.get("keeps", False) and "shape" in node.meta
-                elif "shape" in first.meta:
-                    marked = {x: values[x] for x in node.all_input_nodes} | {first: QuantTensor(values[first], marker)}
-                    node.meta["keeps"] = all(grid_of(leaf) is marker for leaf in leaves(compute(node, marked)))
+                    notes(node).selects = notes(first).selects and notes(node).is_float
+                elif notes(first).is_float:
+                    notes(node).selects = hands_on_grid(lambda x: compute(node, values | {first: x}), values[first])
+            return value
+
+        execution = execute(self.graph, self.program.example.cloned().tensors, step)
+        for node, value in execution.values.items():
+            note(node, value)
+        execution.run()
 
 
 def is_activation(value: Any) -> bool:
-    return isinstance(value, fx.Node) and value.meta.get("varies", False) and "shape" in value.meta
+    return isinstance(value, fx.Node) and notes(value).varies and notes(value).is_float
 
 
-def kind(node: fx.Node) -> str:
+def called_name(node: fx.Node) -> str:
     """The name of the function that a node calls, without an operator's underscores. Empty for a layer."""
     return function_name(node.target).strip("_") if callable(node.target) else ""
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
     """The users that need a node's values, and not only its sizes or its device."""
-    return [user for user in node.users if not user.meta.get("is_size") and kind(user) != "device"]
+    return [user for user in node.users if not notes(user).is_size and called_name(user) != "device"]
 
 
-def _may_keep(node: fx.Node, layers: nn.Module) -> bool:
+def _may_select(node: fx.Node, layers: nn.Module) -> bool:
     if not node.args or node.op == "placeholder":
         return False
     if callable(node.target):
-        return node.target in RULES or kind(node) == "getitem"
-    layer = layers.get_submodule(node.target)
-    return type(layer).__module__.startswith("torch.nn") and next(layer.parameters(), None) is None
+        return node.target in RULES or called_name(node) == "getitem"
+    return is_plain_layer(layers.get_submodule(node.target))

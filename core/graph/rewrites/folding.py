@@ -1,9 +1,10 @@
 """Folds batch norms into the layers before them, or makes quantized layers of them."""
 
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from core._torch import BatchNorm
 from core.graph.module import Scope
+from core.graph.notes import notes
 from core.graph.rewrites.editor import Editor, readers
 from core.nn import QuantScaleBias
 from core.nn.scale_bias import affine_of
@@ -13,7 +14,7 @@ from core.nn.weighted import WeightedLayer
 def fold_batch_norms(editor: Editor) -> None:
     for node in editor.nodes():
         norm = editor.layer(node)
-        if isinstance(norm, _BatchNorm) and (layer := _foldable_into(editor, norm)) is not None:
+        if isinstance(norm, BatchNorm) and (layer := _foldable_into(editor, norm)) is not None:
             _fold(layer, norm)
             for call in editor.calls(norm):
                 call.replace_all_uses_with(_source(editor, call))
@@ -24,15 +25,15 @@ def fold_batch_norms(editor: Editor) -> None:
             editor.swap(norm, rest)
 
 
-def convert_batch_norms(editor: Editor) -> dict[QuantScaleBias, _BatchNorm]:
+def convert_batch_norms(editor: Editor) -> dict[QuantScaleBias, BatchNorm]:
     """Gives each new layer's norm. One that needs its batch, or whose tensors the model also reads, stays as it is."""
     made = {}
     for node in editor.nodes():
         norm = editor.layer(node)
-        if not isinstance(norm, _BatchNorm) or node.meta.get("only"):
+        if not isinstance(norm, BatchNorm) or notes(node).only_when:
             continue
         if norm.running_mean is None or _always_trains(editor, norm) or not editor.is_private(norm) or norm._modules:
-            editor.left_in_float.append(node.meta["name"])
+            editor.left_in_float.append(notes(node).name)
             continue
         for call in editor.calls(norm):
             call.args, call.kwargs = (*call.args, *call.kwargs.values()), {}
@@ -42,7 +43,7 @@ def convert_batch_norms(editor: Editor) -> dict[QuantScaleBias, _BatchNorm]:
     return made
 
 
-def _always_trains(editor: Editor, norm: _BatchNorm) -> bool:
+def _always_trains(editor: Editor, norm: BatchNorm) -> bool:
     return any(editor.program.held_modes.get(str(call.target)) for call in editor.calls(norm))
 
 
@@ -53,16 +54,16 @@ def _source(editor: Editor, call: fx.Node) -> fx.Node:
     return _source(editor, source) if is_nothing else source
 
 
-def _foldable_into(editor: Editor, norm: _BatchNorm) -> WeightedLayer | None:
+def _foldable_into(editor: Editor, norm: BatchNorm) -> WeightedLayer | None:
     """The layer whose every result goes to `norm` alone, and from which all of the norm's inputs come."""
     sources = [_source(editor, call) for call in editor.calls(norm)]
     layer = editor.layer(sources[0])
     if not isinstance(layer, WeightedLayer) or norm.running_mean is None or set(sources) != set(editor.calls(layer)):
         return None
     # With another rank, the norm's channels are not the layer's.
-    if any(len(readers(x)) != 1 or len(x.meta.get("shape", ())) != layer.weight.dim() for x in sources):
+    if any(len(readers(x)) != 1 or len(notes(x).shape) != layer.weight.dim() for x in sources):
         return None
-    modes = {call.meta.get("only") for call in (*sources, *editor.calls(norm))}
+    modes = {notes(call).only_when for call in (*sources, *editor.calls(norm))}
     return (
         layer
         if editor.is_private(layer) and editor.is_private(norm) and not _always_trains(editor, norm) and len(modes) == 1
@@ -70,10 +71,10 @@ def _foldable_into(editor: Editor, norm: _BatchNorm) -> WeightedLayer | None:
     )
 
 
-def _fold(layer: WeightedLayer, norm: _BatchNorm) -> None:
+def _fold(layer: WeightedLayer, norm: BatchNorm) -> None:
     weight, (gain, offset) = layer.weight, affine_of(norm)
     bias = offset if layer.bias is None else layer.bias.cpu() * gain + offset
-    folded = layer._as_stored(layer._by_output(weight.cpu()) * gain.view(-1, *[1] * (weight.dim() - 1)))
+    folded = layer.weight_as_stored(layer.weight_by_output(weight.cpu()) * gain.view(-1, *[1] * (weight.dim() - 1)))
     trains_bias = weight.requires_grad if layer.bias is None else layer.bias.requires_grad
     layer.weight = nn.Parameter(folded.to(weight), weight.requires_grad)
     layer.bias = nn.Parameter(bias.to(weight), trains_bias)

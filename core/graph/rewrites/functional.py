@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,41 +9,19 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from core.graph.module import Scope
-from core.graph.rewrites.editor import Editor, is_activation, kind
+from core.graph.notes import annotate, notes
+from core.graph.operations import NO_BOUND, as_layer
+from core.graph.rewrites.editor import Editor, called_name, is_activation
 from core.graph.signatures import named_arguments
 from core.graph.trainable.modes import in_eval, is_choice
 from core.graph.wrappers import guard
 from core.nn import QuantCat, QuantEltwiseAdd
 from core.nn.conversion import taking_over
-from core.tensor.nesting import leaves, map_leaves
+from core.tensor.nesting import map_leaves
 
-
-def _clamp(min: float | None = None, max: float | None = None) -> nn.Module | None:
-    if min is not None and max is not None and min < max:
-        return nn.Hardtanh(min, max)
-    return nn.ReLU() if min == 0 and max is None else None
-
-
-def _pool(layer: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-    return lambda stride=None, **options: layer(stride=stride or None, **options)
-
-
-# By the function's name: what makes its layer from the arguments after the first.
-_LAYERS: dict[str, Callable[..., nn.Module | None]] = {
-    "relu": nn.ReLU,
-    "relu6": nn.ReLU6,
-    "leaky_relu": nn.LeakyReLU,
-    "hardtanh": nn.Hardtanh,
-    "clamp": _clamp,
-    "clip": _clamp,
-    "clamp_min": _clamp,
-    "sigmoid": nn.Sigmoid,
-    "tanh": nn.Tanh,
-    "max_pool1d": _pool(nn.MaxPool1d),
-    "max_pool2d": _pool(nn.MaxPool2d),
-    "avg_pool2d": _pool(nn.AvgPool2d),
-    "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
-}
+# The functions that become layers. Checkpoints hold those layers' names, so the list cannot grow.
+_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clip", "clamp_min", "sigmoid", "tanh")
+_POOLS = ("max_pool1d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
 _NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
 
@@ -54,7 +31,7 @@ def convert_functions(editor: Editor, fixes_windows: bool) -> None:
     for node in editor.nodes():
         if not callable(node.target):
             continue
-        name = kind(node)
+        name = called_name(node)
         given = named_arguments(node.target, node.args, node.kwargs)
         if name in ("add", "radd"):
             _convert_sum(editor, node)
@@ -62,24 +39,23 @@ def convert_functions(editor: Editor, fixes_windows: bool) -> None:
             _convert_cat(editor, node)
         elif node.target is F.batch_norm and given is not None:
             _convert_batch_norm(editor, node, given)
-        elif name in _LAYERS and given is not None:
-            x = given.pop("input")
-            if fixes_windows and "pool" in name:
+        elif name in (*_ACTIVATIONS, *_POOLS) and given is not None and is_activation(x := given.pop("input")):
+            if fixes_windows and name in _POOLS:
                 given = map_leaves(functools.partial(_fixed_size, node), given)
-            is_plain = is_activation(x) and not any(isinstance(leaf, fx.Node) for leaf in leaves(given))
-            if is_plain and (layer := _LAYERS[name](**given)) is not None:
+            layer = as_layer(node.target, (x,), given, len(notes(x).shape))
+            if layer is not None and NO_BOUND not in (-getattr(layer, "min_val", 0), getattr(layer, "max_val", 0)):
                 _replace(editor, node, name, layer, x)
     editor.prune()
 
 
 def _fixed_size(reader: fx.Node, size: Any) -> Any:
-    if not isinstance(size, fx.Node) or is_choice(size) or not isinstance(size.meta.get("value"), int | tuple):
+    if not isinstance(size, fx.Node) or is_choice(size) or not isinstance(notes(size).value, int | tuple):
         return size
-    value: Any = size.meta["value"] if isinstance(size.meta["value"], int) else tuple(size.meta["value"])
+    value: Any = notes(size).value if isinstance(notes(size).value, int) else tuple(notes(size).value)
     test: Any = operator.eq, size, value, True
     with reader.graph.inserting_before(reader):
-        check = reader.graph.call_function(guard, test)
-    check.meta.update({key: reader.meta[key] for key in ("line", "only", "flag") if key in reader.meta}, varies=False)
+        place = notes(reader)
+        annotate(reader.graph.call_function(guard, test), line=place.line, only_when=place.only_when, flag=place.flag)
     return value
 
 
@@ -88,35 +64,33 @@ def _convert_sum(editor: Editor, node: fx.Node) -> None:
     terms = [given.get("input"), given.get("other")]
     if len(node.args) > 2 or given.get("alpha", 1) != 1:
         return
-    activations = [x for x in terms if is_activation(x) and x.meta["shape"] == node.meta["shape"]]  # type: ignore[union-attr]
+    activations = [x for x in terms if is_activation(x) and notes(x).shape == notes(node).shape]
     if len(activations) == 2:
         _replace(editor, node, "add", QuantEltwiseAdd(channels=channels_of(node)), *activations)
     elif activations and any(type(x) is int and x == 0 for x in terms):  # the start of Python's `sum`
         node.replace_all_uses_with(activations[0])  # type: ignore[arg-type]
-        node.meta["effect"] = False
+        notes(node).has_effect = False
 
 
 def convert_means(editor: Editor) -> None:
     """A mean over the height and the width becomes a pool."""
     for node in editor.nodes():
-        given: dict[str, Any] = dict(zip(("input", "dim", "keepdim"), node.args, strict=False)) | node.kwargs
-        if kind(node) != "mean" or given.get("dtype") or not is_activation(given["input"]):
-            continue
-        shape, dims = given["input"].meta["shape"], leaves(given.get("dim", given.get("axis")))
-        if len(shape) == 4 and all(isinstance(dim, int) for dim in dims) and {dim % 4 for dim in dims} == {2, 3}:
-            pool = _replace(editor, node, "mean", nn.AdaptiveAvgPool2d(1), given["input"])
-            if len(pool.meta["shape"]) == 2:
-                flat = editor.after(pool, editor.add(f"{pool.meta['scope']}.flatten", nn.Flatten()), list(pool.users))
-                flat.meta["keeps"], pool.meta["shape"] = True, torch.Size([*shape[:2], 1, 1])
+        x = node.args[0] if node.args else node.kwargs.get("input")
+        shape = notes(x).shape if called_name(node) == "mean" and is_activation(x) else ()
+        if len(shape) == 4 and (layer := as_layer(node.target, node.args, node.kwargs, 4)) is not None:
+            pool = _replace(editor, node, "mean", layer, x)
+            if len(notes(pool).shape) == 2:
+                flat = editor.after(pool, editor.add(f"{notes(pool).scope}.flatten", nn.Flatten()), list(pool.users))
+                notes(flat).selects, notes(pool).shape = True, torch.Size([*shape[:2], 1, 1])
 
 
 def channels_of(node: fx.Node) -> int | None:
-    shape = node.meta["shape"]
+    shape = notes(node).shape
     return shape[1] or None if len(shape) > 1 else None
 
 
 def _replace(editor: Editor, node: fx.Node, name: str, layer: nn.Module, *args: Any) -> fx.Node:
-    return editor.replace(node, editor.add(f"{node.meta['scope']}.{name}", layer), *args)
+    return editor.replace(node, editor.add(f"{notes(node).scope}.{name}", layer), *args)
 
 
 def _convert_cat(editor: Editor, node: fx.Node) -> None:
@@ -131,11 +105,11 @@ def _convert_batch_norm(editor: Editor, node: fx.Node, given: dict[str, Any]) ->
     if editor.tensor(given["running_mean"]) is None:
         return
     path = str(given["running_mean"].target).rpartition(".")[0]
-    owner, training, rank = editor.root.get_submodule(path), given.get("training", False), len(node.meta["shape"])
+    owner, training, rank = editor.root.get_submodule(path), given.get("training", False), len(notes(node).shape)
     tensors = [(given.get(name), getattr(owner, name, None)) for name in _NORM_TENSORS]
     is_whole = all(editor.tensor(x) is own and (x is None or len(x.users) == 1) for x, own in tensors)
     momentum, eps = given.get("momentum", 0.1), given.get("eps", 1e-5)
-    follows_mode = is_choice(training) and training.args[1:] == (True, False) and training.meta["flag"] == path
+    follows_mode = is_choice(training) and training.args[1:] == (True, False) and notes(training).flag == path
     if not (path and isinstance(owner, Scope) and is_whole and rank in _NORMS and (follows_mode or training is False)):
         return
     if isinstance(momentum, fx.Node) or isinstance(eps, fx.Node) or in_eval(training):
@@ -151,4 +125,4 @@ def _convert_batch_norm(editor: Editor, node: fx.Node, given: dict[str, Any]) ->
     for counter in editor.graph.find_nodes(op="get_attr"):  # the layer counts for itself
         if counter.target == f"{path}.num_batches_tracked":
             for user in counter.users:
-                user.meta["effect"] = False
+                notes(user).has_effect = False

@@ -7,7 +7,8 @@ from typing import Any
 from torch import fx, nn
 
 from core.graph import runtime
-from core.graph.rewrites.editor import Editor, is_activation, kind, readers
+from core.graph.notes import notes
+from core.graph.rewrites.editor import Editor, called_name, is_activation, readers
 from core.graph.rewrites.functional import channels_of
 from core.graph.trainable.modes import is_choice
 from core.nn import (
@@ -55,7 +56,7 @@ class Placement:
     def place(self) -> None:
         editor = self._editor
         for node in editor.graph.nodes:
-            node.meta["unsigned"] = self._is_never_negative(node)
+            notes(node).is_unsigned = self._is_never_negative(node)
         for node in editor.nodes():
             self._ask_for(node)
         for source, needing in self._wanted.items():
@@ -72,7 +73,7 @@ class Placement:
             for index in range(len(node.all_input_nodes)):
                 self._want_input(node, index)
         elif recipe.integer_only:
-            is_pool = isinstance(layer, _AVERAGES) or kind(node) in _AVERAGE_FUNCTIONS
+            is_pool = isinstance(layer, _AVERAGES) or called_name(node) in _AVERAGE_FUNCTIONS
             if is_pool or (isinstance(layer, _MAX_POOLS) and self._is_fused(self._chain(node.args[0])[-1])):
                 self._want_input(node)
             elif isinstance(layer, nn.Hardtanh):  # hardware clips by saturating a format
@@ -91,7 +92,7 @@ class Placement:
     def _want_input(self, node: fx.Node, index: int = 0) -> None:
         """The quantizer goes as early as it can, which is cheaper for hardware, and ahead of any dropout."""
         first = node.all_input_nodes[index]
-        if "shape" not in first.meta:
+        if not notes(first).is_float:
             return
         chain = [node, *self._chain(first)]
         top = chain[-1]
@@ -114,14 +115,14 @@ class Placement:
 
     def _chain(self, node: Any) -> list[fx.Node]:
         """`node`, and the nodes above it for as long as they would hand a grid down to it."""
-        passes = node.meta.get("keeps") and not self._is_fused(node)
+        passes = notes(node).selects and not self._is_fused(node)
         return [node, *self._chain(node.args[0])] if passes else [node]
 
     def _takes_a_part(self, node: fx.Node) -> bool:
         source: Any = node.args[0]
-        if "shape" not in node.meta or isinstance(self._editor.layer(node), _MAX_POOLS):
+        if not notes(node).is_float or isinstance(self._editor.layer(node), _MAX_POOLS):
             return False
-        return "shape" not in source.meta or node.meta["shape"].numel() < source.meta["shape"].numel()
+        return not notes(source).is_float or notes(node).shape.numel() < notes(source).shape.numel()
 
     def _is_fused(self, node: fx.Node) -> bool:
         return isinstance(self._editor.layer(node), _FUSED)
@@ -134,7 +135,7 @@ class Placement:
             layer = self._editor.layer(node)
             if isinstance(layer, _CLAMPS) and is_activation(node):
                 return node
-            if not node.meta.get("keeps") or not (isinstance(layer, _PASSED) or kind(node) in _PASSED_FUNCTIONS):
+            if not notes(node).selects or not (isinstance(layer, _PASSED) or called_name(node) in _PASSED_FUNCTIONS):
                 break
         return start
 
@@ -180,25 +181,25 @@ class Placement:
         """A path beside the node's own."""
         if node.op == "call_module":
             return str(node.target)
-        name = "".join(c if c.isalnum() else "_" for c in node.meta.get("name", "value").rpartition(".")[2])
-        return f"{node.meta.get('scope', '')}.{name.rstrip('_')}"
+        name = "".join(c if c.isalnum() else "_" for c in (notes(node).name or "value").rpartition(".")[2])
+        return f"{notes(node).scope or ''}.{name.rstrip('_')}"
 
     def _fill(self, layer: nn.Module, slot: str, node: fx.Node) -> None:
-        setattr(layer, slot, self._recipe.activation_spec(self._bits, signed=not node.meta["unsigned"]))
-        if node.meta["unsigned"]:
+        setattr(layer, slot, self._recipe.activation_spec(self._bits, signed=not notes(node).is_unsigned))
+        if notes(node).is_unsigned:
             self.unsigned.add((layer, slot))
 
     def _is_never_negative(self, node: fx.Node) -> bool:
         layer = self._editor.layer(node)
         if isinstance(layer, nn.Hardtanh):
             return bool(layer.min_val >= 0)
-        if isinstance(layer, _NEVER_NEGATIVE) or kind(node) in _NEVER_NEGATIVE_FUNCTIONS:
+        if isinstance(layer, _NEVER_NEGATIVE) or called_name(node) in _NEVER_NEGATIVE_FUNCTIONS:
             return True
         if is_choice(node):  # what training adds, such as noise, may be negative
             return False
-        joins = isinstance(layer, (QuantEltwiseAdd, QuantCat, *_AVERAGES)) or kind(node) in _AVERAGE_FUNCTIONS
-        operands = [x for x in node.all_input_nodes if "shape" in x.meta] if joins else node.all_input_nodes[:1]
-        return bool(joins or node.meta.get("keeps")) and bool(operands) and all(x.meta["unsigned"] for x in operands)
+        joins = isinstance(layer, (QuantEltwiseAdd, QuantCat, *_AVERAGES)) or called_name(node) in _AVERAGE_FUNCTIONS
+        operands = [x for x in node.all_input_nodes if notes(x).is_float] if joins else node.all_input_nodes[:1]
+        return bool(joins or notes(node).selects) and bool(operands) and all(notes(x).is_unsigned for x in operands)
 
     def _hand_on_grids(self) -> None:
         """QuantTensors flow only toward the layers with weights. Everything else, the caller too, gets plain ones."""
@@ -208,9 +209,9 @@ class Placement:
         ]
         carrying = {node for path in paths for node in path}
         for node in list(editor.graph.nodes):
-            if node.meta.get("keeps") and node.args[0] in carrying and "shape" not in node.args[0].meta:
+            if notes(node).selects and node.args[0] in carrying and not notes(node.args[0]).is_float:
                 carrying.add(node)  # another part of a `split`
-            if node not in carrying or "shape" not in node.meta:
+            if node not in carrying or not notes(node).is_float:
                 continue
             if node in self._carriers:
                 editor.layer(node).return_quant_tensor = True
@@ -224,10 +225,10 @@ class Placement:
 
     def _path_to_carrier(self, layer_call: fx.Node) -> list[fx.Node]:
         path: list[Any] = [layer_call.args[0]]
-        while path[-1] not in self._carriers and path[-1].meta.get("keeps"):
+        while path[-1] not in self._carriers and notes(path[-1]).selects:
             path.append(path[-1].args[0])
         return path if path[-1] in self._carriers else []
 
 
 def _passes(user: fx.Node, carrying: set[fx.Node], source: fx.Node) -> bool:
-    return user in carrying and bool(user.meta.get("keeps")) and user.args[0] is source
+    return user in carrying and bool(notes(user).selects) and user.args[0] is source

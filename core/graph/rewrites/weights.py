@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from core.graph.module import Scope
-from core.graph.rewrites.editor import Editor, is_activation, kind
+from core.graph.notes import notes
+from core.graph.rewrites.editor import Editor, called_name, is_activation
 from core.graph.signatures import named_arguments
 from core.nn import QuantConv1d, QuantConv2d, QuantLinear
 from core.nn.conversion import MATRIX_LAYERS, taking_over, transposed_twin, weighted_twin
@@ -23,21 +24,21 @@ def convert_weighted(editor: Editor) -> None:
     made: dict[Any, str] = {}
     for node in editor.graph.find_nodes(op="call_module"):
         layer = editor.layer(node)
-        if node.meta.get("only"):  # it is never deployed
+        if notes(node).only_when:  # it is never deployed
             continue
         if twin := weighted_twin(layer):
             editor.swap(layer, twin)
         elif isinstance(layer, MATRIX_LAYERS) and not isinstance(layer, WeightedLayer):
-            editor.left_in_float.append(node.meta["name"])
+            editor.left_in_float.append(notes(node).name)
     for node in editor.graph.find_nodes(op="call_module"):
         if isinstance(editor.layer(node), WeightedLayer):
             node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
     for node in editor.nodes():
-        if kind(node).startswith(_OTHER_PRODUCTS) and not _convert_call(editor, node, made):
+        if called_name(node).startswith(_OTHER_PRODUCTS) and not _convert_call(editor, node, made):
             operands = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
-            matrices = [x for x in operands if len(x.meta.get("shape", ())) > 1 and _is_static(x)]
-            if any(source.meta.get("is_parameter") for x in matrices for source in _sources(x)):
-                editor.left_in_float.append(node.meta["name"])
+            matrices = [x for x in operands if len(notes(x).shape) > 1 and _is_static(x)]
+            if any(notes(source).is_parameter for x in matrices for source in _sources(x)):
+                editor.left_in_float.append(notes(node).name)
     editor.prune()
 
 
@@ -48,15 +49,15 @@ def _convert_call(editor: Editor, node: fx.Node, made: dict[Any, str]) -> bool:
         return False
     x, weight, bias, options = call
     is_transposed = options.pop("transposed", False)
-    if is_transposed and isinstance(weight, fx.Node) and kind(weight) in ("T", "t", "mT"):
+    if is_transposed and isinstance(weight, fx.Node) and called_name(weight) in ("T", "t", "mT"):
         weight, is_transposed = weight.args[0], False
-    rank = 2 if node.target not in _CONVOLUTIONS else len(x.meta.get("shape", ()))
+    rank = 2 if node.target not in _CONVOLUTIONS else len(notes(x).shape)
     if not is_activation(x) or any(isinstance(leaf, fx.Node) for leaf in leaves(options)):
         return False
-    if not _comes_from_parameters(editor, weight) or not 2 <= len(weight.meta["shape"]) <= rank + (rank > 2):
+    if not _comes_from_parameters(editor, weight) or not 2 <= len(notes(weight).shape) <= rank + (rank > 2):
         return False
-    outputs = weight.meta["shape"][is_transposed]
-    if bias is not None and (not _is_static(bias) or bias.meta.get("shape") != (outputs,)):
+    outputs = notes(weight).shape[is_transposed]
+    if bias is not None and (not _is_static(bias) or notes(bias).shape != (outputs,)):
         return False
     computed = [each for each in (weight, bias) if each is not None and editor.tensor(each) is None]
     if not all(_is_spent(editor, each, node) for each in computed):
@@ -75,8 +76,8 @@ def _read_call(node: fx.Node) -> tuple[Any, Any, Any, dict[str, Any]] | None:
     """The input, the weight, the bias and the other options."""
     if not callable(node.target):
         return None
-    if kind(node) in ("matmul", "mm", "addmm"):
-        *bias, x, weight = node.args if len(node.args) == 2 + (kind(node) == "addmm") else (None, None)
+    if called_name(node) in ("matmul", "mm", "addmm"):
+        *bias, x, weight = node.args if len(node.args) == 2 + (called_name(node) == "addmm") else (None, None)
         return None if node.kwargs or x is None else (x, weight, bias[0] if bias else None, {"transposed": True})
     given = named_arguments(node.target, node.args, node.kwargs)
     if given is None or (node.target is not F.linear and node.target not in _CONVOLUTIONS):
@@ -102,17 +103,18 @@ def _build(function: Any, weight: Any, bias: Any, is_transposed: bool, options: 
 def _place(editor: Editor, node: fx.Node, layer: WeightedLayer, weight: fx.Node, bias: fx.Node | None) -> str:
     """The layer takes the place of the module that holds `weight` and `bias` if it can, and so keeps their names."""
     computed = [each for each in (weight, bias) if each is not None and editor.tensor(each) is None]
-    path, _, name = (f"{node.meta['scope']}.weight" if weight in computed else str(weight.target)).rpartition(".")
+    path, _, name = (f"{notes(node).scope}.weight" if weight in computed else str(weight.target)).rpartition(".")
     is_moved = weight not in computed and layer.weight is not editor.tensor(weight)  # it is transposed
-    for each in [*computed, *[weight] * is_moved]:
+    for each in [*computed, weight] if is_moved else computed:
         _forget(editor, each)
-    editor.frozen += [path or node.meta["name"]] * bool(computed)
+    if computed:
+        editor.frozen.append(path or notes(node).name)
     owner = editor.root.get_submodule(path)
     held = [(getattr(owner, part, None), getattr(layer, part)) for part in ("weight", "bias")]
     if path and name == "weight" and isinstance(owner, Scope) and all(old is None or old is new for old, new in held):
         editor.swap(owner, taking_over(layer, owner, "weight", "bias"))
         return path
-    return editor.add(f"{node.meta['scope']}.{'linear' if isinstance(layer, QuantLinear) else 'conv'}", layer)
+    return editor.add(f"{notes(node).scope}.{'linear' if isinstance(layer, QuantLinear) else 'conv'}", layer)
 
 
 def _is_spent(editor: Editor, computed: fx.Node, call: fx.Node) -> bool:
@@ -134,7 +136,7 @@ def _forget(editor: Editor, weight: fx.Node) -> None:
     """Removes the tensors that served only to make `weight`."""
     sources = _sources(weight)
     for source in sources:
-        source.meta["effect"] = False
+        notes(source).has_effect = False
         tensor = editor.tensor(source)
         if tensor is not None and (isinstance(tensor, nn.Parameter) or set(source.users) <= set(sources)):
             path, _, name = str(source.target).rpartition(".")
@@ -148,7 +150,7 @@ def _parameter(editor: Editor, node: fx.Node | None) -> Any:
     if isinstance(own, nn.Parameter):
         return own
     device = next(editor.root.parameters()).device
-    value: Tensor = node.meta["value"].to(device, memory_format=torch.contiguous_format, copy=True)
+    value: Tensor = notes(node).value.to(device, memory_format=torch.contiguous_format, copy=True)
     return nn.Parameter(value, requires_grad=_comes_from_parameters(editor, node))
 
 
@@ -170,7 +172,7 @@ def _sources(node: fx.Node) -> list[fx.Node]:
 
 def _is_static(node: Any) -> bool:
     """Whether it is a tensor that depends on nothing about the inputs, not even their sizes."""
-    if not isinstance(node, fx.Node) or node.meta["varies"] or "shape" not in node.meta:
+    if not isinstance(node, fx.Node) or notes(node).varies or not notes(node).is_float:
         return False
     return all(source.op != "placeholder" for source in _sources(node))
 

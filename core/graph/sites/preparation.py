@@ -1,6 +1,5 @@
 """From the caller's model to the sites of a traced copy."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -9,16 +8,15 @@ import torch
 from torch import fx, nn
 
 from core.errors import ConfigError, CoreError, NotCalibratedError, UnsupportedError
-from core.graph.inputs import Inputs, example_call
+from core.graph.inputs import Inputs
 from core.graph.isolation import eval_copy
 from core.graph.recording.execution import prune
 from core.graph.recording.replay import checked_trace
 from core.graph.recording.trace import Trace, record
 from core.graph.sites.examples import Example, find_example
 from core.graph.sites.site import Site, find_sites
-from core.ptq.calibration import calibrating
-from core.ptq.transaction import quantizers_of
 from core.quant.base import Quantizer, not_calibrated
+from core.quant.provisional import provisional_scales
 
 
 @attrs.frozen(eq=False)
@@ -41,12 +39,16 @@ def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Exampl
     if isinstance(example, str | os.PathLike):
         raise ConfigError("the example is a path.", f"Pass it as `path={str(example)!r}`.", type(copy).__name__)
     if example is not None:
-        inputs = Inputs.bind(copy, *example_call(example)).to("cpu").cloned()
-        if inputs.batch_size == 0:
-            raise ConfigError("the example is an empty batch.", "Pass at least one sample.", type(copy).__name__)
-        return copy, Example(inputs, "the example")
-    scout = eval_copy(copy)  # trying shapes overwrites the layers' hints, and sets provisional scales
-    return copy, find_example(scout, lambda: _provisional(scout))
+        return copy, Example(Inputs.of_example(copy, example), "the example")
+    scout = eval_copy(
+        copy, shares_weights=True
+    )  # trying shapes overwrites the layers' hints, and sets provisional scales
+    return copy, find_example(scout, lambda: provisional_scales(scout))
+
+
+def described(model: nn.Module, example: Any, provisional: bool = True) -> Prepared:
+    """The sites of a copy of the model, for a verb that involves no target."""
+    return prepare(*copy_with_example(model, example), (), False, provisional, replayed=not provisional)
 
 
 def prepare(
@@ -64,7 +66,7 @@ def prepare(
     _require_float32(model, example.inputs)
     _require_numbers(model)
     if provisional:
-        with _provisional(model):
+        with provisional_scales(model):
             record(model, example.inputs, handled)
     inputs = example.inputs.take(1) if single_sample else example.inputs
     try:
@@ -75,9 +77,9 @@ def prepare(
             raise
         note = " This target's files take one sample, so the model was run on the example's first."
         raise type(error)(error.cause + note, error.remedy, error.layer) from error
-    looped = single_sample and obstacle is None and all(y.shape[:1] == (1,) for y in trace.run_model(inputs))
-    kept = example if looped else attrs.evolve(example, inputs=inputs)
-    return Prepared(trace, find_sites(trace), kept, obstacle, looped)
+    sites, outputs = find_sites(trace)
+    looped = single_sample and obstacle is None and all(y.shape[:1] == (1,) for y in outputs)
+    return Prepared(trace, sites, example if looped else attrs.evolve(example, inputs=inputs), obstacle, looped)
 
 
 def require_calibration(model: nn.Module) -> None:
@@ -86,18 +88,18 @@ def require_calibration(model: nn.Module) -> None:
             raise not_calibrated(name)
 
 
-def _provisional(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    return calibrating([quantizer for quantizer in quantizers_of(model) if not quantizer.calibrated])
-
-
 def _require_numbers(model: nn.Module) -> None:
     """A buffer may hold infinity, as a mask does."""
-    broken = [name for name, parameter in model.named_parameters() if not parameter.isfinite().all()]
+    broken = [name for name, parameter in model.named_parameters() if not _is_finite(parameter)]
     broken += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
     if broken:
         layer, _, tensor = broken[0].rpartition(".")
         remedy = "Training has diverged: go back to an earlier checkpoint."
         raise UnsupportedError(f"its `{tensor}` holds NaN or infinity.", remedy, layer or type(model).__name__)
+
+
+def _is_finite(x: torch.Tensor) -> bool:
+    return bool(x.sum().isfinite() or x.isfinite().all())  # the first is far quicker, but can overflow
 
 
 def _require_float32(model: nn.Module, inputs: Inputs) -> None:

@@ -1,5 +1,7 @@
 """One call in a traced model, as a handler sees it."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +10,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from core.graph.inputs import unique
-from core.graph.recording.execution import Values, arguments, evaluate, execute
+from core.graph.notes import notes
+from core.graph.operations import as_layer, hands_on_grid
+from core.graph.recording.execution import Values, arguments, evaluate, execute, input_nodes
 from core.graph.recording.trace import Trace
 from core.nn import QuantActivation, QuantLayer
 from core.nn.activation import ActivationLayer
+from core.quant import Quantizer
 from core.tensor import Grid, QuantTensor
 from core.tensor.nesting import leaves, map_leaves
-from core.tensor.quant_tensor import exact, grid_of
+from core.tensor.quant_tensor import exact, grid_of, is_tensor
 
 
 @attrs.define(eq=False, kw_only=True, repr=False)
@@ -42,6 +47,8 @@ class Site:
         users: The sites that read the result.
         is_output: Whether the model returns the result.
         quantizes: Whether the site rounds its result to `output_grid`, rather than computing one that lies on it.
+        selects: Whether each element of the result, before any quantizer, is one of the input's or a constant, as in
+            a reshape, a max pool or a ReLU. Such a site rounds nothing.
         debug_names: The names under which `enable_debug` records the result.
     """
 
@@ -63,13 +70,41 @@ class Site:
     is_output: bool
     quantizes: bool
     debug_names: tuple[str, ...]
-    # Whether each element of the result is an element of the input, or a constant, so that nothing is rounded.
-    _selects: bool = attrs.field(alias="selects")
+    selects: bool
+    _held: dict[str, Any] | None = attrs.field(default=None, init=False)  # `layer_tensors`, while a handler prepares
 
     @property
     def next(self) -> "Site | None":
         """The one site that reads the result, if nothing else needs it."""
         return self.users[0] if len(self.users) == 1 and not self.is_output else None
+
+    @property
+    def weight(self) -> Any:
+        """The weight that this call computes with: a QuantTensor if it is quantized, else a tensor or None."""
+        return layer_tensors(self).get("weight")
+
+    @property
+    def bias(self) -> Any:
+        """The same for the bias."""
+        return layer_tensors(self).get("bias")
+
+    @property
+    def operation(self) -> Any:
+        """What it computes before any quantizer: a layer if there is one, else a function.
+
+        That is a QuantActivation's `module`, or the site's layer. For a call such as `F.relu`, `clamp`, `F.max_pool2d`
+        or a mean over an image, it is a new torch layer with the call's options.
+        """
+        if isinstance(self.layer, QuantActivation):
+            return as_layer(self.layer.module, (None,), {}, 0) or self.layer.module
+        if self.layer is not None:
+            return self.layer
+        rank = len(self.input_shapes[0]) if self.input_shapes else 0
+        return as_layer(self.function, self.args, self.kwargs, rank) or self.function
+
+    def is_a(self, *kinds: Any) -> bool:
+        """Whether it calls one of these torch functions, or a layer of one of these classes."""
+        return self.function in kinds if self.layer is None else any(cls in kinds for cls in type(self.layer).__mro__)
 
     def call(self, *tensors: Tensor) -> Any:
         """What the model computes here, given a tensor of real values for each argument that is not a constant."""
@@ -95,27 +130,49 @@ class Site:
         return f"Site({self.key})"
 
 
-def find_sites(trace: Trace) -> dict[fx.Node, Site]:
-    """The site of each node that computes tensors, in order. Arithmetic on sizes has none."""
-    values = execute(trace.graph, trace.example.cloned().tensors)
+def layer_tensors(site: Site) -> dict[str, Any]:
+    """By name, the weights and biases that a site's layer computes with."""
+    layer: Any = site.layer
+    if site._held is not None:
+        return site._held
+    stated = layer.quant_constants(next(iter(site.input_grids), None)) if isinstance(layer, QuantLayer) else None
+    if stated is not None:
+        return dict(stated)
+    found = {name: x for name in ("weight", "bias") if isinstance(x := getattr(layer, name, None), Tensor)}
+    # A layer that does not say may call its quantizers in any way, so they are watched.
+    slots = getattr(layer, "quantizer_slots", ("weight_quant", "bias_quant"))
+    names = [slot.removesuffix("_quant") for slot in slots if isinstance(getattr(layer, slot, None), Quantizer)]
+    names = [name for name in names if name in ("weight", "bias") or isinstance(getattr(layer, name, None), Tensor)]
+    with contextlib.ExitStack() as hooks:
+        for name in names:
+            note = functools.partial(lambda name, _, __, result: found.update({name: result}), name)
+            hooks.enter_context(getattr(layer, f"{name}_quant").register_forward_hook(note))
+        if names:
+            varying = [x for x in leaves((site.args, site.kwargs)) if isinstance(x, Tensor) and x.is_meta]
+            site.call(*[torch.zeros_like(x, device="cpu") for x in varying])
+    return found
+
+
+def find_sites(trace: Trace) -> tuple[dict[fx.Node, Site], list[Any]]:
+    """The site of each node that computes tensors, in order, and the outputs. Arithmetic on sizes has no site."""
     sites: dict[fx.Node, Site] = {}
     keys: set[str] = set()
-    varying: set[fx.Node] = set()
-    outlines: Values = {}
-    for node, value in values.items():
-        if node.op == "placeholder" or varying.intersection(node.all_input_nodes):
+    outlines: Values = dict(zip(input_nodes(trace.graph), map(_shape_only, trace.example.tensors), strict=True))
+    varying = set(outlines)
+
+    def describe(node: fx.Node, values: Values) -> Any:
+        value, (name, layer, part) = evaluate(node, values), (notes(node).name, notes(node).layer, notes(node).part)
+        if varying.intersection(node.all_input_nodes):
             varying.add(node)
         outlines[node] = map_leaves(_shape_only if node in varying else exact, value)
-        if not node.op.startswith("call") or not any(map(_is_tensor, leaves(value))):
-            continue
-        sources = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
-        tensors = [source for source in sources if _is_tensor(values[source])]
-        layer, part = node.meta.get("layer"), node.meta.get("part")
+        if not node.op.startswith("call") or not any(map(is_tensor, leaves(value))):
+            return value
+        tensors = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node) and is_tensor(values[x])]
         args, kwargs = arguments(node, outlines)
         sites[node] = site = Site(
-            name=node.meta["name"],
+            name=name,
             part=part,
-            key=unique(".".join(filter(None, [node.meta["name"], part])), keys),
+            key=unique(f"{name}.{part}" if part else name, keys),
             layer=layer,
             function=node.target if callable(node.target) else None,
             args=args,
@@ -123,46 +180,39 @@ def find_sites(trace: Trace) -> dict[fx.Node, Site]:
             input_grids=tuple(grid_of(values[source]) for source in tensors),
             output_grid=grid_of(value),
             input_shapes=tuple(values[source].shape for source in tensors),
-            output_shape=value.shape if _is_tensor(value) else None,
+            output_shape=value.shape if is_tensor(value) else None,
             producers=tuple(sites.get(source) for source in tensors),
-            input_names=tuple(source.meta["name"] if source.op == "placeholder" else None for source in tensors),
+            input_names=tuple(notes(source).name if source.op == "placeholder" else None for source in tensors),
             constants=tuple(None if source in varying else outlines[source] for source in tensors),
             is_output=any(user.op == "output" for user in node.users),
             quantizes=isinstance(layer, ActivationLayer) and layer.act_quant is not None,
-            debug_names=node.meta.get("marks", ()),
+            debug_names=notes(node).marks,
             selects=len(tensors) == 1 and _selects(node, tensors[0], values),
         )
         for source in node.all_input_nodes:
             if source in sites:
                 sites[source].users += (site,)
-    return sites
+        return value
+
+    return sites, execute(trace.graph, trace.example.cloned().tensors, describe).outputs()
 
 
 def unrounded(node: fx.Node, values: Values) -> Any:
     """A node's value before its quantizer, if it has one."""
-    layer = node.meta.get("layer")
+    layer = notes(node).layer
     if isinstance(layer, ActivationLayer):
         return layer.activate(arguments(node, values)[0][0])
     return evaluate(node, values)
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(exact(value), Tensor)
-
-
 def _shape_only(value: Any) -> Any:
-    return exact(value).to("meta") if _is_tensor(value) else value
+    return exact(value).to("meta") if is_tensor(value) else value
 
 
 def _selects(node: fx.Node, source: fx.Node, values: Values) -> bool:
-    """Asks QuantTensor's rules: such an operation hands on whatever grid it is given."""
-    layer = node.meta.get("layer")
-    function = layer.module if isinstance(layer, QuantActivation) else layer
-    if isinstance(function, nn.Hardtanh | nn.ReLU | nn.Identity):
+    layer = notes(node).layer
+    if isinstance(layer.module if isinstance(layer, QuantActivation) else layer, nn.Hardtanh | nn.ReLU | nn.Identity):
         return True
     if layer is not None and (isinstance(layer, ActivationLayer) or next(layer.parameters(), None) is not None):
         return False
-    marker = Grid(scale=torch.ones(()), bits=8)
-    local = {needed: values[needed] for needed in node.all_input_nodes}
-    local[source] = QuantTensor(exact(values[source]), marker)
-    return grid_of(evaluate(node, local)) is marker
+    return hands_on_grid(lambda x: evaluate(node, values | {source: x}), values[source])

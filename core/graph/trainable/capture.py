@@ -2,24 +2,24 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from core._torch import comes_from
 from core.errors import ConfigError, TraceError
-from core.graph.inputs import Inputs, example_call, unwrap
-from core.graph.isolation import copy_of, isolated
+from core.graph.inputs import Inputs, unwrap
+from core.graph.isolation import copy_of, discarding, isolated
 from core.graph.leaves import is_trainable_leaf
 from core.graph.module import skeleton
 from core.graph.recording.replay import scrambled, unrepeatable
 from core.graph.scripted import wrap_scripts
 from core.graph.trainable.codegen import assemble
 from core.graph.trainable.program import Program
-from core.graph.trainable.sizes import generalize
-from core.graph.trainable.trials import Bench, Outcome
-from core.quant import Quantizer
+from core.graph.trainable.sizes import generalize, resized
+from core.graph.trainable.trials import Outcome, Trials
+from core.quant.provisional import provisional_scales
 
 
 def trace(model: nn.Module, example: Any) -> fx.GraphModule:
@@ -49,38 +49,42 @@ def checked_program(model: nn.Module, example: Any, modes: tuple[bool, ...]) -> 
     name, copy = type(unwrap(model)).__name__, _rooted(copy_of(model).cpu())
     if any(nn.parameter.is_lazy(x) for x in (*copy.parameters(), *copy.buffers())):
         raise ConfigError("it has lazy layers that are not built yet.", "Run the model once first.", name)
-    inputs = Inputs.bind(copy, *example_call(example)).to("cpu").cloned()
-    if inputs.batch_size == 0:
-        raise ConfigError("the example is an empty batch.", "Pass at least one sample.", name)
+    inputs = Inputs.of_example(copy, example)
     for module in copy.modules():
         if not isinstance(module, torch.jit.ScriptModule):
             module._backward_hooks, module._backward_pre_hooks = OrderedDict(), OrderedDict()
-    with _provisional_scales(copy):
-        bench = Bench(copy, name, modes)
+    with discarding(copy), provisional_scales(copy, for_all=True):
+        trials = Trials(copy, [*unwrap(model).parameters(), *unwrap(model).buffers()], name, modes)
         if inputs.batch_size == 1 and any(inputs.batched):
             # Batch norm cannot train on one sample, and other code takes shortcuts for it.
             with contextlib.suppress(TraceError):
-                program = _checked(bench, inputs.take(2))
-                if bench.compare(program, inputs) is Outcome.EQUAL:
-                    return program
-        return _checked(bench, inputs)
+                return _checked(trials, inputs.take(2), inputs)
+        return _checked(trials, inputs, inputs)
 
 
-def _checked(bench: Bench, inputs: Inputs) -> Program:
-    program, other = bench.record(inputs), scrambled(inputs)
-    if bench.compare(program, inputs, other) is not Outcome.EQUAL:
-        raise unrepeatable(bench.name, program.graph, bench.record(other).graph)
-    with bench.much_later(other) as keeps_count:
-        if keeps_count and bench.compare(program, other) is Outcome.DIFFERS:
-            raise unrepeatable(bench.name, program.graph, bench.record(other).graph)
-    generalize(program, bench)
+def _checked(trials: Trials, inputs: Inputs, example: Inputs) -> Program:
+    """Records on `inputs`, which are the example or two copies of it."""
+    program, other, numbers = trials.record(inputs), scrambled(inputs), trials.numbers()
+    # Where no size reached Python, two trials cover the example, other values and another batch size.
+    size = 2 if inputs is not example or inputs.batch_size == 3 else 3
+    cases = example, resized(inputs, inputs.batch_dims, size)
+    is_general = not program.reads_sizes and trials.outcomes(program, *cases) == {Outcome.EQUAL}
+    if not is_general and trials.compare(program, inputs, other) is not Outcome.EQUAL:
+        raise unrepeatable(trials.name, program.graph, trials.record(other).graph)
+    with trials.much_later(numbers) as keeps_count:
+        if keeps_count and trials.compare(program, other) is Outcome.DIFFERS:
+            raise unrepeatable(trials.name, program.graph, trials.record(other).graph)
+    if not is_general:
+        generalize(program, trials)
+        if inputs is not example and trials.compare(program, example) is not Outcome.EQUAL:
+            raise TraceError("it goes another way on a batch of one.", layer=trials.name)
     return program
 
 
 def _rooted(model: nn.Module) -> nn.Module:
     """A graph cannot call its own root. A model that is one quantized or scripted layer becomes the child `layer`."""
     model = wrap_scripts(model)
-    if not is_trainable_leaf(model) or type(model).__module__.startswith("torch."):
+    if not is_trainable_leaf(model) or comes_from(type(model), "torch"):
         return model
     root = _Holder(model)
     root.training = model.training
@@ -94,13 +98,3 @@ class _Holder(nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         return self.layer(*inputs)
-
-
-@contextlib.contextmanager
-def _provisional_scales(model: nn.Module) -> Iterator[None]:
-    """Each batch gets its own best scales, so that no run depends on the one before."""
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, Quantizer):
-                stack.enter_context(module.calibrating())
-        yield

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from core._torch import pytree
 from core.errors import TraceError
 from core.graph import runtime
 from core.graph.inputs import unique
 from core.graph.module import TracedModule
+from core.graph.notes import annotate, notes, origin_of
 from core.graph.objects import Opaque
 from core.graph.recording.execution import input_nodes
 from core.graph.recording.recorder import function_name
@@ -34,7 +35,7 @@ def assemble(program: Program, root: nn.Module) -> TracedModule:
     writer.copies.update(zip(input_nodes(program.graph), inputs, strict=True))
     for node in program.graph.nodes:
         if node.op != "placeholder":
-            waiver = inputs[program.example.batched.index(True)] if node.meta.get("waived") else None
+            waiver = inputs[program.example.batched.index(True)] if notes(node).is_waived else None
             writer.copy(node, waiver)
     module = TracedModule(root, writer.graph, program.name, program.held_modes)
     vars(module)["_constants"] = writer.constants
@@ -65,15 +66,14 @@ class _Writer:
             has_default |= default is not inspect.Parameter.empty
             defaults[name] = default = default if type(default) in _LITERALS else None
             stated = (default,) if has_default and not is_variadic else ()
-            nodes[name] = self.graph.create_node("placeholder", "*" * is_variadic + name, stated, name=name)
+            nodes[name] = self.graph.create_node("placeholder", f"*{name}" if is_variadic else name, stated, name=name)
         for name in nodes.keys() - given.keys():
             self._call(runtime.expect_constant, nodes[name], name, defaults[name])
         tensors = [tensor for name, value in given.items() for tensor in self._unpack(nodes[name], name, value)]
         for (index, dim), line in program.fixed_sizes.items():
             size = example.tensors[index].size(dim)
-            self._call(runtime.expect_size, tensors[index], example.tree.names[index], dim, size, line).meta["line"] = (
-                line
-            )
+            check = self._call(runtime.expect_size, tensors[index], example.tree.names[index], dim, size, line)
+            annotate(check, line=line)
         if program.eval_only:
             self._call(runtime.expect_eval, self._flag(""), program.eval_only)
         return tensors
@@ -88,7 +88,7 @@ class _Writer:
                 if isinstance(key, pytree.GetAttrKey):
                     part = self._call(getattr, part, key.name)
                 else:
-                    index = key.idx if isinstance(key, pytree.SequenceKey) else key.key  # type: ignore[attr-defined]
+                    index = key.idx if isinstance(key, pytree.SequenceKey) else key.key
                     part = self._call(operator.getitem, part, index)
             if isinstance(leaf, Tensor):
                 self._call(runtime.expect_tensor, part, name + pytree.keystr(path), leaf.dim())
@@ -101,17 +101,17 @@ class _Writer:
         """With a `waiver`, the node is a guard that passes whenever that input holds one sample."""
         op, target = node.op, node.target
         args, kwargs = node.args, node.kwargs
-        paths = [node.meta.get("flag", ""), target if op in ("get_attr", "call_module") else ""]
+        paths = [notes(node).flag, target if op in ("get_attr", "call_module") else ""]
         if word := next((x for path in paths for x in str(path).split(".") if keyword.iskeyword(x)), None):
             raise TraceError(
-                f"`{word}` is a word of Python's, which fx cannot write as a name.", "Rename it.", node.meta["name"]
+                f"`{word}` is a word of Python's, which fx cannot write as a name.", "Rename it.", notes(node).name
             )
-        if op == "get_attr" and not node.meta["is_state"]:
+        if op == "get_attr" and not notes(node).is_state:
             target = unique("_constant", set(self._root._buffers))
-            self._root.register_buffer(target, node.meta["value"].to(self._device), persistent=False)
+            self._root.register_buffer(target, notes(node).value.to(self._device), persistent=False)
         elif target is guard:
             compare, left, right, outcome = args
-            target, args = runtime.expect, (left, function_name(compare), right, outcome, node.meta["line"])  # type: ignore[arg-type]
+            target, args = runtime.expect, (left, function_name(compare), right, outcome, notes(node).line)  # type: ignore[arg-type]
         elif isinstance(target, functools.partial):
             args, target = (*target.args, *args), target.func
         elif callable(target):
@@ -120,14 +120,13 @@ class _Writer:
         if waiver is not None:
             args = (*args, self._call(operator.eq, self.graph.call_method("size", (waiver, 0)), 1))
         if target is runtime.by_mode:
-            args = (self._flag(node.meta["flag"]), *args[1:])
-        if "only" in node.meta:
+            args = (self._flag(notes(node).flag), *args[1:])
+        if notes(node).only_when is not None:
             callee = self.graph.create_node("get_attr", target) if op == "call_module" else self._argument(target)
             op, target = "call_function", runtime.only_in
-            args = (self._flag(node.meta["flag"]), node.meta["only"], callee, *args)
+            args = (self._flag(notes(node).flag), notes(node).only_when, callee, *args)
         name = str(node.target).replace(".", "_") if node.op in ("call_module", "get_attr") else node.name
-        self.copies[node] = new = self.graph.create_node(op, target, args, kwargs, name=name)
-        new.meta.update({key: node.meta[key] for key in ("scope", "line") if key in node.meta})
+        self.copies[node] = annotate(self.graph.create_node(op, target, args, kwargs, name=name), **origin_of(node))
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, fx.Node):
@@ -159,5 +158,5 @@ def _as_written(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[st
 @functools.cache
 def _method_names() -> dict[int, str]:
     members = {name: inspect.getattr_static(Tensor, name) for name in dir(Tensor)}
-    base = {name: member for name, member in vars(torch._C.TensorBase).items() if inspect.isroutine(member)}
+    base = {name: member for name, member in vars(Tensor.__base__).items() if inspect.isroutine(member)}
     return {id(member): name for name, member in (*base.items(), *members.items()) if inspect.isroutine(member)}

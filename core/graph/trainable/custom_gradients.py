@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.function import Function, FunctionCtx
 
+from core._torch import function_of_context
+
 
 class FunctionWatch:
     def __init__(self) -> None:
@@ -26,7 +28,7 @@ class FunctionWatch:
         names, rest, _, values = inspect.getargvalues(frame)
         args = [*(values[name] for name in names), *(values[rest] if rest else ())]
         if args and isinstance(args[0], FunctionCtx):
-            return args[0]._forward_cls, args[1:]  # type: ignore[attr-defined]
+            return function_of_context(args[0]), args[1:]
         return self._classes[frame.f_code], args
 
 

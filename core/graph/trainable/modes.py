@@ -1,8 +1,7 @@
 """Joins the recordings of training mode and eval mode into one graph.
 
-Where the two make the same call with other arguments, a `by_mode` node chooses between them; `meta["flag"]` is the path
-of the module whose mode decides. A call that only one of them makes has such a flag too, and `meta["only"]`, the value
-of `training` at which it runs.
+Where the two make the same call with other arguments, a `by_mode` node chooses between them. A call that only one of
+them makes runs `only_when` that mode is on. Both kinds of node have a `flag`: the module whose mode decides.
 """
 
 import difflib
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from core.graph.notes import annotate, notes, origin_of
 from core.graph.objects import Opaque
 from core.graph.recording.recorder import function_name
 from core.graph.runtime import by_mode
@@ -27,27 +27,25 @@ def merged(training: fx.Graph, evaluating: fx.Graph, switches: Collection[str]) 
     def copied(value: Any) -> Any:
         return map_leaves(lambda x: copies[x] if isinstance(x, fx.Node) else x, value)
 
-    def either(a: Any, b: Any, meta: dict[str, Any]) -> Any:
+    def either(a: Any, b: Any, reader: fx.Node) -> Any:
         if isinstance(a, tuple | list) and type(a) is type(b) and len(a) == len(b):
-            items = [either(x, y, meta) for x, y in zip(a, b, strict=True)]
+            items = [either(x, y, reader) for x, y in zip(a, b, strict=True)]
             return tuple(items) if isinstance(a, tuple) else items
         if isinstance(a, dict) and isinstance(b, dict) and list(a) == list(b):
-            return {key: either(a[key], b[key], meta) for key in a}
+            return {key: either(a[key], b[key], reader) for key in a}
         if _same(a, b):
             return b
-        choice = graph.call_function(by_mode, (None, a, b))
-        choice.meta.update({key: meta[key] for key in ("name", "line", "scope") if key in meta})
-        return choice
+        return annotate(graph.call_function(by_mode, (None, a, b)), name=notes(reader).name, **origin_of(reader))
 
     for a, b in _aligned(list(training.nodes), list(evaluating.nodes)):
         node = b or a
         assert node is not None
         calls = [copied((tuple(x.args), dict(x.kwargs))) for x in (a, b) if x is not None]
-        args, kwargs = either(calls[0], calls[-1], node.meta)
+        args, kwargs = either(calls[0], calls[-1], node)
         new = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
-        new.meta.update(node.meta, effect=any(x.meta.get("effect") for x in (a, b) if x is not None))
+        annotate(new, node, has_effect=any(notes(x).has_effect for x in (a, b) if x is not None))
         if (a is None or b is None) and node.op != "get_attr":
-            new.meta["only"] = b is None
+            notes(new).only_when = b is None
         copies.update({x: new for x in (a, b) if x is not None})
     _assign_flags(graph, switches)
     return graph
@@ -82,11 +80,11 @@ def _keys(nodes: list[fx.Node]) -> list[Hashable]:
     for node in nodes:
         target: Any = node.target
         what = (function_name(target), getattr(target, "args", target)) if callable(target) else target
-        if node.op == "get_attr" and not node.meta["is_state"]:
-            value = node.meta["value"]
+        if node.op == "get_attr" and not notes(node).is_state:
+            value = notes(node).value
             what = (value.shape, value.dtype, value.flatten().contiguous().view(torch.uint8).numpy().tobytes())
         # Arithmetic on sizes has no name, and goes by what it is computed from.
-        place = node.meta.get("name") or hash(tuple(keys[source] for source in node.all_input_nodes))
+        place = notes(node).name or hash(tuple(keys[source] for source in node.all_input_nodes))
         keys[node] = (node.op, what, place, len(node.args), tuple(node.kwargs))
     return list(keys.values())
 
@@ -99,20 +97,25 @@ def _same(a: Any, b: Any) -> bool:
 
 def _assign_flags(graph: fx.Graph, switches: Collection[str]) -> None:
     """Nodes that need one another must run together, so they share the flag of the module that holds them all."""
-    pending = dict.fromkeys(node for node in graph.nodes if "only" in node.meta or is_choice(node))
+    pending = dict.fromkeys(node for node in graph.nodes if notes(node).only_when is not None or is_choice(node))
     while pending:
         group = [pending.popitem()[0]]
         for node in group:
-            near = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node) and "only" in x.meta]
-            for other in (*near, *(node.users if "only" in node.meta else ())):
+            near = [
+                x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node) and notes(x).only_when is not None
+            ]
+            for other in (*near, *(node.users if notes(node).only_when is not None else ())):
                 if other in pending:
                     del pending[other]
                     group.append(other)
-        placed = [node for node in group if "scope" in node.meta]
-        scopes = [node.meta["scope"].split(".") for node in [x for x in placed if "only" in x.meta] or placed]
+        placed = [node for node in group if notes(node).scope is not None]
+        scopes = [
+            str(notes(node).scope).split(".")
+            for node in [x for x in placed if notes(x).only_when is not None] or placed
+        ]
         shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
         path = ".".join(names[0] for names in shared)
         while path and path not in switches:
             path = path.rpartition(".")[0]
         for node in group:
-            node.meta["flag"] = path
+            notes(node).flag = path

@@ -11,7 +11,7 @@ class Program:
     """A model's recording, in a form that can still be edited.
 
     Attributes:
-        graph: As `modes` describes it. A guard with `meta["waived"]` does not apply to a batch of one.
+        graph: As `modes` describes it.
         example: The inputs that it was recorded on.
         name: The model's class.
         held_modes: The modules whose mode `train` does not switch.

@@ -1,7 +1,7 @@
 """Records a run so that the graph can stand in for the model while it trains, and on another device.
 
 Beyond what `Recorder` keeps, that takes changes to buffers, random draws, `no_grad` blocks, custom gradients and
-the devices that tensors are made on. A node that must stay even if nothing reads it has `meta["effect"]`.
+the devices that tensors are made on.
 """
 
 import inspect
@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from core._torch import BatchNorm, storage_id
 from core.graph import runtime, wrappers
+from core.graph.notes import annotate, notes
 from core.graph.objects import Opaque, contents, template_of
 from core.graph.recording.recorder import VALUE_READS, Recorder, function_name, mark, run
 from core.graph.trainable.custom_gradients import FunctionWatch
@@ -46,7 +47,7 @@ class TrainingRecorder(Recorder):
         self._require_torch_randomness()
         for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
             if self._state.get(name) is not tensor:
-                line = self._known[id(tensor)][1].meta.get("line") if id(tensor) in self._known else None
+                line = notes(self._known[tensor][0]).line if tensor in self._known else None
                 remedy = "Change it in place, as with `copy_`, or make it in `__init__`."
                 raise self.error(f"`forward` puts another tensor in the place of `{name}`", remedy, line)
         self._follow_gradient_mode()
@@ -60,7 +61,7 @@ class TrainingRecorder(Recorder):
             raise self.error("it runs inside an autograd function", remedy)
         self._follow_gradient_mode()
         training = layer.training
-        layer.training = training and not isinstance(layer, _BatchNorm)  # which would refuse a batch of one
+        layer.training = training and not isinstance(layer, BatchNorm)  # which would refuse a batch of one
         try:
             return super().call_layer(path, layer, forward, *args, **kwargs)
         finally:
@@ -87,13 +88,13 @@ class TrainingRecorder(Recorder):
             while last is not self._last_node():
                 last = last.next
                 if last.op == "call_function":
-                    last.meta["effect"] = True
+                    notes(last).has_effect = True
                     self._varying.add(last)
         return result
 
     def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
         node = super()._add(op, target, args, kwargs, name)
-        node.meta["effect"] = op == "call_module"
+        notes(node).has_effect = op == "call_module"
         return node
 
     def _node(self, value: Any) -> Any:
@@ -125,7 +126,9 @@ class TrainingRecorder(Recorder):
 
     def _changed(self, tensor: Tensor, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         if self._keeps_changes_to(tensor):
-            self._add("call_function", function, args, kwargs, function_name(function).strip("_")).meta["effect"] = True
+            annotate(
+                self._add("call_function", function, args, kwargs, function_name(function).strip("_")), has_effect=True
+            )
         else:
             super()._changed(tensor, function, args, kwargs)
 
@@ -186,7 +189,7 @@ class TrainingRecorder(Recorder):
                 self._add("call_function", runtime.resume_gradients, (self._stopped,), {}, "grad"),
                 None,
             )
-        node.meta["effect"] = True
+        notes(node).has_effect = True
 
     def _require_torch_randomness(self) -> None:
         if _foreign_random_state() != self._foreign_draws:
@@ -199,7 +202,7 @@ class TrainingRecorder(Recorder):
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+    return int(storage_id(tensor.untyped_storage())) if tensor.layout == torch.strided else 0
 
 
 def _foreign_random_state() -> Any:

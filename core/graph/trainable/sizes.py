@@ -1,6 +1,5 @@
 """Tries a recording at other input sizes, and mends or guards it wherever a size was baked in."""
 
-import contextlib
 import functools
 from collections import defaultdict
 
@@ -9,12 +8,12 @@ from torch import fx
 
 from core.errors import TraceError
 from core.graph.inputs import Inputs
-from core.graph.isolation import quiet
+from core.graph.notes import notes
 from core.graph.recording.differences import first_difference, line_near, restore_size
 from core.graph.recording.execution import input_nodes
-from core.graph.recording.replay import LARGE_SIZE, outlines, scrambled, without_hooks
+from core.graph.recording.replay import LARGE_SIZE, outline, scrambled, without_hooks
 from core.graph.trainable.program import Program
-from core.graph.trainable.trials import Bench, Outcome
+from core.graph.trainable.trials import Outcome, Trials
 from core.graph.wrappers import guard
 
 Dims = tuple[tuple[int, int], ...]  # dimensions that change together, each as the index of an input and its axis
@@ -22,22 +21,22 @@ Dims = tuple[tuple[int, int], ...]  # dimensions that change together, each as t
 _GROWTH = 32  # a size so many times larger is tried where the model refuses a huge one
 
 
-def generalize(program: Program, bench: Bench) -> None:
+def generalize(program: Program, trials: Trials) -> None:
     """Afterwards, the program equals the model or raises at each size that was tried."""
     example = program.example
-    batch = tuple((index, 0) for index, flag in enumerate(example.batched) if flag)
-    outliner = _Outliner(bench, example)
+    batch = example.batch_dims
+    outliner = _Outliner(trials, example)
     settled: set[tuple[int, int]] = set()
-    for dims in [batch] * bool(batch) + _other_dims(example, batch) * program.reads_sizes:
+    for dims in ([batch] if batch else []) + (_other_dims(example, batch) if program.reads_sizes else []):
         if settled.issuperset(dims):
             continue
         size = example.tensors[dims[0][0]].size(dims[0][1])
         sizes = [n for n in (3, 2) if n != size] if dims == batch else [2 * size, size + 1]
-        tried = [_try_size(program, bench, dims, n) for n in sizes[: 1 + program.reads_sizes]]
+        tried = [_try_size(program, trials, dims, n) for n in sizes[: 1 + program.reads_sizes]]
         line = next((each for each in tried if isinstance(each, str)), None)
         if line is None and program.reads_sizes and dims == batch and size > 1:
-            _waive_guards_at_one(program, bench)
-            line = found if isinstance(found := _try_size(program, bench, dims, 1), str) else None
+            _waive_guards_at_one(program, trials)
+            line = found if isinstance(found := _try_size(program, trials, dims, 1), str) else None
         if line is None and program.reads_sizes and set(tried) != {Outcome.GUARDED}:
             line = outliner.baked_line(program, dims, [max(LARGE_SIZE, 2 * size), size * _GROWTH])
         if line is not None:
@@ -64,19 +63,19 @@ def resized(example: Inputs, dims: Dims, size: int) -> Inputs:
     return scrambled(example.replace(tensors))
 
 
-def _try_size(program: Program, bench: Bench, dims: Dims, size: int) -> Outcome | str:
+def _try_size(program: Program, trials: Trials, dims: Dims, size: int) -> Outcome | str:
     """The outcome at this size or, if the program differs there and cannot be mended, the line that is to blame."""
     (index, dim), example = dims[0], program.example
     inputs = resized(example, dims, size)
-    if (outcome := bench.compare(program, inputs)) is not Outcome.DIFFERS:
+    if (outcome := trials.compare(program, inputs)) is not Outcome.DIFFERS:
         return outcome
     try:
-        other = bench.record(inputs).graph
+        other = trials.record(inputs).graph
     except TraceError as error:
         return f"at size {size}, {error.cause.rstrip('.')}"
     node, source = first_difference(program.graph, other), input_nodes(program.graph)[index]
     restore_size(program.graph, other, source, dim, (example.tensors[index].size(dim), size))
-    if (outcome := bench.compare(program, inputs)) is not Outcome.DIFFERS:
+    if (outcome := trials.compare(program, inputs)) is not Outcome.DIFFERS:
         return outcome
     return line_near(first_difference(program.graph, other) or node or program.graph.output_node())
 
@@ -87,42 +86,42 @@ class _Outliner:
     So the model is recorded there on shapes without data.
     """
 
-    def __init__(self, bench: Bench, example: Inputs) -> None:
-        self._original, self._example = bench, example
+    def __init__(self, trials: Trials, example: Inputs) -> None:
+        self._original, self._example = trials, example
 
     def baked_line(self, program: Program, dims: Dims, far_sizes: list[int]) -> str | None:
-        """At the first of the sizes that the model takes."""
+        """The line that makes the recording differ at the first of the sizes that the model takes, or None."""
         size = self._example.tensors[dims[0][0]].size(dims[0][1])
-        is_restored = any(node.meta.get("restored") == dims[0][1] for node in program.graph.nodes)
-        # The model may need real data, or refuse the size. That says nothing against the recording.
+        is_restored = any(notes(node).restored_dim == dims[0][1] for node in program.graph.nodes)
         for large in far_sizes:
-            with contextlib.suppress(Exception), quiet("torch._subclasses"):
-                far = self._record(dims, large)
+            if (far := self._record(dims, large)) is not None and self._near is not None:
                 node = first_difference(self._near, far, (size, large) if is_restored else None)
                 return None if node is None else line_near(node)
         return None
 
-    def _record(self, dims: Dims, size: int) -> fx.Graph:
-        return self._bench.record(*outlines(self._example, dims, [size])).graph
+    def _record(self, dims: Dims, size: int) -> fx.Graph | None:
+        return outline(lambda inputs: self._trials.record(inputs).graph, self._example, dims, size)
 
     @functools.cached_property
-    def _near(self) -> fx.Graph:
+    def _near(self) -> fx.Graph | None:
         return self._record((), 0)
 
     @functools.cached_property
-    def _bench(self) -> Bench:
-        return Bench(without_hooks(self._original.model), self._original.name, self._original.modes)
+    def _trials(self) -> Trials:
+        return Trials(
+            without_hooks(self._original.model), self._original.originals, self._original.name, self._original.modes
+        )
 
 
-def _waive_guards_at_one(program: Program, bench: Bench) -> None:
+def _waive_guards_at_one(program: Program, trials: Trials) -> None:
     """Code often skips an `expand` for a single sample. A guard whose two ways give the same there need not raise."""
     single = program.example.take(1)
     cases, guards = (single, scrambled(single)), program.graph.find_nodes(op="call_function", target=guard)
-    while guards and (outcome := bench.compare(program, *cases)) is not Outcome.EQUAL:
-        failed = [node for node in guards if f"({node.meta['line']})" in bench.last_guard and "waived" not in node.meta]
+    while guards and (outcome := trials.compare(program, *cases)) is not Outcome.EQUAL:
+        failed = [node for node in guards if f"({notes(node).line})" in trials.last_guard and not notes(node).is_waived]
         if outcome is not Outcome.GUARDED or not failed:
             for node in guards:
-                node.meta.pop("waived", None)
+                notes(node).is_waived = False
             return
         for node in failed:
-            node.meta["waived"] = True
+            notes(node).is_waived = True

@@ -12,6 +12,7 @@ from core.errors import TraceError
 from core.graph.inputs import Inputs
 from core.graph.leaves import is_trainable_leaf
 from core.graph.module import skeleton
+from core.graph.notes import notes
 from core.graph.objects import contents
 from core.graph.recording.execution import prune
 from core.graph.recording.trace import close, listen
@@ -35,20 +36,23 @@ class Outcome(enum.Enum):
     DIFFERS = enum.auto()
 
 
-class Bench:
+class Trials:
     """Each run starts from the same tensors and the same random state.
 
     Attributes:
+        originals: The values of the model's parameters and buffers, which it gets back after each run.
         modes: The values of `training` that are recorded and compared.
         last_guard: The message of the last guard that failed.
     """
 
-    def __init__(self, model: nn.Module, name: str, modes: tuple[bool, ...]) -> None:
-        self.model, self.name, self.modes = model, name, modes
+    def __init__(self, model: nn.Module, originals: list[Tensor], name: str, modes: tuple[bool, ...]) -> None:
+        self.model, self.originals, self.name, self.modes = model, originals, name, modes
         self.last_guard = ""
-        self._saved = [(x, x.detach().clone()) for x in (*model.parameters(), *model.buffers())]
+        self._saved = list(zip((*model.parameters(), *model.buffers()), originals, strict=True))
         self._flags = {mode: self._flags_after(mode) for mode in (True, False)}
-        if not all(torch.equal(x.nan_to_num(), saved.nan_to_num()) for x, saved in self._saved):
+        if not all(
+            torch.equal(x, saved.cpu()) or x.nan_to_num().equal(saved.cpu().nan_to_num()) for x, saved in self._saved
+        ):
             raise TraceError("its `train` method changes its tensors.", "Let it switch modes and nothing else.", name)
 
     def record(self, inputs: Inputs) -> Program:
@@ -59,23 +63,21 @@ class Bench:
 
     def compare(self, program: Program, *cases: Inputs) -> Outcome:
         """The worst outcome over the cases and the modes."""
+        return max(self.outcomes(program, *cases), key=lambda outcome: outcome.value)
+
+    def outcomes(self, program: Program, *cases: Inputs) -> set[Outcome]:
         module = assemble(program, skeleton(self.model))
-        outcomes = [self._compare(module, inputs, mode) for inputs in cases for mode in self.modes]
-        return max(outcomes, key=lambda outcome: outcome.value)
+        return {self._compare(module, inputs, mode) for inputs in cases for mode in self.modes}
+
+    def numbers(self) -> dict[tuple[nn.Module, str], Any]:
+        """The plain numbers that the model's modules hold."""
+        items = ((module, *item) for module in self.model.modules() for item in vars(module).items())
+        return {(module, name): x for module, name, x in items if type(x) in (int, float)}
 
     @contextlib.contextmanager
-    def much_later(self, inputs: Inputs) -> Iterator[bool]:
-        """Moves each number that a call changes, such as a step count, far ahead. Tells whether there is one."""
-
-        def numbers() -> dict[tuple[nn.Module, str], Any]:
-            items = ((module, *item) for module in self.model.modules() for item in vars(module).items())
-            return {(module, name): x for module, name, x in items if type(x) in (int, float)}
-
-        before = numbers()
-        for mode in self.modes:
-            with contextlib.suppress(Exception):
-                self._run(self.model, inputs, mode)
-        moving = {key: x for key, x in numbers().items() if x != before.get(key, x) and x == x}
+    def much_later(self, before: dict[tuple[nn.Module, str], Any]) -> Iterator[bool]:
+        """Moves each number that has changed since `before`, such as a step count, far ahead. Tells if there is one."""
+        moving = {key: x for key, x in self.numbers().items() if x != before.get(key, x) and x == x}
         for (module, name), x in moving.items():
             vars(module)[name] = x + (x - before[module, name]) * _MANY_CALLS
         try:
@@ -116,7 +118,7 @@ class Bench:
             tracked = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs.tensors]
             recorder, result = listen(TrainingRecorder, self.model, inputs.replace(tracked), is_whole)
             recorder.finish(result)
-        prune(recorder.graph, keep=_must_stay)
+        prune(recorder.graph, keep=must_stay)
         return recorder
 
     @contextlib.contextmanager
@@ -137,8 +139,8 @@ class Bench:
         return {path: module.training for path, module in self.model.named_modules()}
 
 
-def _must_stay(node: fx.Node) -> bool:
-    return node.target is guard or bool(node.meta.get("effect"))
+def must_stay(node: fx.Node) -> bool:
+    return node.target is guard or notes(node).has_effect
 
 
 def _equal(a: Any, b: Any) -> bool:

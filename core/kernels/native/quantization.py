@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from core.kernels import portable
-from core.kernels.dispatch import is_readable
 from core.kernels.native import loops, scratch
 from core.kernels.native.layout import axis_of, dense, inner_of, laid_out_like
 from core.kernels.native.statistics import extremes_of
@@ -78,12 +77,11 @@ def _run(x: Tensor, learner: Tensor | None, job: _Job) -> Tensor:
     x, learns = dense(x), learner is not None and learner.requires_grad
     if torch.is_grad_enabled() and (learns or x.requires_grad):
         return _apply(x, learner if learns else None, job)
-    return _forward(x, None, job)
+    return _forward(x, torch.empty_like(x), None, job)
 
 
-def _forward(x: Tensor, residual: Tensor | None, job: _Job) -> Tensor:
+def _forward(x: Tensor, y: Tensor, residual: Tensor | None, job: _Job) -> Tensor:
     axis, scales, _, zero_points, low, high, mode, _, relu = job
-    y = torch.empty_like(x) if job.clips else scratch.empty_like(x, x.dtype)
     left = 0 if residual is None else residual.data_ptr()
     loop, inner = loops.forward_loop(mode, residual is not None), inner_of(x, axis, len(scales))
     spread(loop, x.numel(), x.data_ptr(), y.data_ptr(), left, inner, scales, zero_points, low, high, relu)
@@ -96,7 +94,7 @@ class _Quantize(torch.autograd.Function):
         residual = scratch.empty_like(x, torch.int16) if job.clips or learner is not None else None
         ctx.save_for_backward(residual)
         ctx.notes = job, None if learner is None else learner.shape
-        return _forward(x, residual, job)
+        return _forward(x, torch.empty_like(x) if job.clips else scratch.empty_like(x, x.dtype), residual, job)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -104,7 +102,7 @@ class _Quantize(torch.autograd.Function):
         if residual is None:
             return grad, None, None
         # Only torch's operators can be differentiated again, or take a gradient that has no memory of its own.
-        is_plain = not torch.is_grad_enabled() and is_readable(grad)
+        is_plain = not torch.is_grad_enabled() and portable.is_readable(grad)
         inside, totals = (_backward if is_plain else _portable_backward)(grad, dense(residual), job)
         grad_scale = None if shape is None else totals if len(shape) == totals.dim() == 1 else totals.view(shape)
         return inside if job.clips else grad, grad_scale, None

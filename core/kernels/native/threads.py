@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from core._torch import private
+
 GRAIN = 1 << 16  # values; with fewer, another thread costs more than it saves
 _MOST_THREADS = 256
 _Task = ctypes.CFUNCTYPE(None, ctypes.py_object)
@@ -25,8 +27,8 @@ _call = _Task(operator.call)
 
 def _torchs_openmp() -> Any:
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
+        parallel = ctypes.CDLL(private("library") or None).GOMP_parallel
+    except (AttributeError, OSError, TypeError):
         return None
     parallel.argtypes, parallel.restype = (_Task, ctypes.py_object, ctypes.c_uint, ctypes.c_uint), None
     return parallel

@@ -4,6 +4,7 @@ import importlib.metadata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from torch import Tensor
 
@@ -77,13 +78,19 @@ class FINNManager(ONNXBaseManager):
         return {key: context[name] for key, name in names.items() if name in context}
 
     def _execute(self, model: onnx.ModelProto, inputs: Sequence[Tensor]) -> Mapping[str, Any]:
+        """qonnx rounds each weight to its type in a Python loop. A weight that fits already is spared that."""
         from qonnx.core.modelwrapper import ModelWrapper
         from qonnx.core.onnx_exec import execute_onnx
 
         encoders = self._encoders or [None] * len(inputs)
         tensors = [x if host is None else host.encode(x) for x, host in zip(inputs, encoders, strict=True)]
         feeds = {value.name: x.numpy(force=True) for value, x in zip(model.graph.input, tensors, strict=False)}
-        context: Mapping[str, Any] = execute_onnx(ModelWrapper(model, make_deepcopy=True), feeds, True)
+        wrapper = ModelWrapper(model, make_deepcopy=True)
+        for name in [each.tensor_name for each in model.graph.quantization_annotation]:
+            weight = wrapper.get_initializer(name)
+            if weight is not None and np.all(wrapper.get_tensor_datatype(name).allowed(weight)):
+                wrapper.set_tensor_datatype(name, None)
+        context: Mapping[str, Any] = execute_onnx(wrapper, feeds, True)
         return context
 
 

@@ -28,7 +28,7 @@ class Quantization:
 
     def levels(self, table: Tensor) -> Tensor:
         """`code - zero_point`, which is what the file holds."""
-        return self.grid.encode(table) - self.zero_point.long()
+        return self.grid.steps(table)
 
     def step(self, name: str) -> Step:
         def apply(table: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ class Operand(nn.Module):
         def levels(table: Tensor) -> Tensor:
             return quantization.levels(stream.real(table))
 
-        thresholds = find_thresholds(levels, ends, stream.wire.whole, result.datatype)
+        thresholds = find_thresholds(levels, ends, stream.wire.whole, result.datatype, probed=bool(stream.steps))
         self.nodes.append(Thresholding(thresholds, result.datatype, result.binary))
         self.stream = Stream(result)
 
@@ -161,7 +161,7 @@ class Operand(nn.Module):
         ):
             return False
         if quantization.grid.kind == "binary":  # the zero between -1 and +1 never occurs
-            return wire.binary and torch.equal(quantization.levels(stream.real(stream.ends())), stream.ends().long())
+            return wire.binary and bool((quantization.levels(stream.real(stream.ends())) == stream.ends()).all())
         table = probes(stream.ends())
         return bool((quantization.levels(stream.real(table)) == table).all())
 

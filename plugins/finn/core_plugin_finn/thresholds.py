@@ -38,11 +38,11 @@ class Thresholding(nn.Module):
         return annotate(y, finn_datatype=SIGN) if self.binary else y
 
 
-def find_thresholds(levels: Levels, ends: Tensor, whole: bool, datatype: IntType) -> Tensor:
+def find_thresholds(levels: Levels, ends: Tensor, whole: bool, datatype: IntType, probed: bool) -> Tensor:
     """For each channel and each step of `datatype`, the least value at which `levels` reaches it.
 
     `levels` must not fall between the two rows of `ends`. Whole thresholds lie within one of those ends.
-    Others are searched among all float32 numbers.
+    Others are searched among all float32 numbers. Unless `probed`, `levels` is known to be monotonic.
     """
     value = Tensor.float if whole else _float_at
     first, last = ends.long() if whole else _rank_of(ends.float())
@@ -59,9 +59,11 @@ def find_thresholds(levels: Levels, ends: Tensor, whole: bool, datatype: IntType
     else:
         found = torch.where(low == first, -_FLOAT_MAX, torch.where(low > last, _FLOAT_MAX, found))
     thresholds = found.T.contiguous()
+    if not probed:
+        return thresholds
     table = probes(ends) if whole else value(probes(torch.stack([first, last])))
     counted = torch.searchsorted(thresholds, table.T.contiguous().float(), right=True).T
-    if not torch.equal(counted + datatype.low, levels(table.float())):
+    if (counted + datatype.low != levels(table.float())).any():
         raise not_monotone()
     return thresholds
 

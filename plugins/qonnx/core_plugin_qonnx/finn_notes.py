@@ -5,17 +5,13 @@ The file is right as QONNX, so these are warnings.
 
 from collections.abc import Iterable, Iterator
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from core import Grid
-from core.backend import BaseHandler, Site
-from core.nn import QuantActivation
+from core import Grid, QuantTensor
+from core.backend import BaseHandler, Site, torch_functions
 
 _REMEDY = "For FINN, use the target 'finn'. Other readers of QONNX are not affected."
-_RELUS = (torch.relu, F.relu, Tensor.relu)
-_MEANS = (torch.mean, Tensor.mean, F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.avg_pool1d, F.avg_pool2d)
+_MEANS = torch_functions("mean adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d")
 
 
 def warn(handler: BaseHandler, notes: Iterable[str]) -> None:
@@ -25,12 +21,9 @@ def warn(handler: BaseHandler, notes: Iterable[str]) -> None:
 
 def follows_relu(site: Site) -> bool:
     """Whether the node before the site's quantizer is a Relu."""
-    layer, before = site.layer, site.producers[0]
-    if isinstance(layer, nn.Identity) and before is not None and not before.quantizes:
-        layer = before.layer
-        if before.function in _RELUS:
-            return True
-    return isinstance(layer.module if isinstance(layer, QuantActivation) else layer, nn.ReLU)
+    before = site.producers[0]
+    is_bare = site.is_a(nn.Identity) and before is not None and not before.quantizes
+    return isinstance((before if before and is_bare else site).operation, nn.ReLU)
 
 
 def on_activation(site: Site, grid: Grid) -> Iterator[str]:
@@ -57,8 +50,10 @@ def on_activation(site: Site, grid: Grid) -> Iterator[str]:
         yield "leaves the average before this quantizer in software"
 
 
-def on_weights(site: Site, grid: Grid, is_padded: bool) -> Iterator[str]:
-    if grid.zero_point is not None:
+def on_weights(site: Site, is_padded: bool) -> Iterator[str]:
+    if not isinstance(site.weight, QuantTensor):
+        return
+    if site.weight.grid.zero_point is not None:
         yield "refuses weights with a zero point"
     if is_padded and site.input_grids[0] is not None and site.input_grids[0].kind == "binary":
         yield "has no code for the zeros that pad these binary activations"

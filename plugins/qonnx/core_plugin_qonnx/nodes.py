@@ -23,17 +23,6 @@ def plain_grid(scale: Tensor, low: float, high: float, rounding: str = "half_eve
     return Grid(scale=scale, bits=bits, narrow=low > -(1 << (bits - 1)), rounding=rounding)
 
 
-def span(grid: Grid) -> tuple[float, float]:
-    """The least and the greatest `code - zero_point`."""
-    zero_point = torch.zeros(()) if grid.zero_point is None else grid.zero_point
-    return grid.min_code - float(zero_point.max()), grid.max_code - float(zero_point.min())
-
-
-def levels(x: Tensor, grid: Grid) -> Tensor:
-    """`code - zero_point` for each element, in float32."""
-    return (grid.encode(x) - (0 if grid.zero_point is None else grid.zero_point.long())).float()
-
-
 class Quant(nn.Module):
     """One Quant node. Beside a vector of scales, as a bias has, FINN needs a zero point of shape (1,)."""
 

@@ -106,20 +106,15 @@ class Floats(nn.Module):
         return self.values
 
 
-def steps_of(x: Tensor, grid: Grid) -> Tensor:
-    """`code - zero_point` for each element of `x`."""
-    return grid.encode(x) - (0 if grid.zero_point is None else grid.zero_point.long())
-
-
 def stored_weight(weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0) -> Constant | Floats:
     """The narrowest safe form. Without `allow_bytes` it is none that ONNX Runtime would make an integer kernel of."""
-    steps = steps_of(weight, grid)
+    steps = grid.steps(weight)
     low, high = int(steps.min()), int(steps.max())
     by_output = grid.per_tensor or grid.scale.shape == tuple(
         size if dim == axis else 1 for dim, size in enumerate(weight.shape)
     )
     if not by_output or low < INT32.min or high > INT32.max:
-        return Floats(steps * grid.scale)
+        return Floats(steps.float() * grid.scale)
     if grid.bits > 8 or not allow_bytes:
         return Constant(steps, grid.scale, 0, torch.int32, axis)
     if max(-low, high) <= _SAFE_INT8:

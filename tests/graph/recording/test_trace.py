@@ -14,6 +14,7 @@ import core
 from core.function import round_ste
 from core.graph.inputs import Inputs
 from core.graph.isolation import eval_copy, isolated
+from core.graph.notes import notes
 from core.graph.recording.replay import checked_trace
 from core.nn import QuantLinear, QuantReLU
 
@@ -82,7 +83,7 @@ def test_a_trace_equals_its_model_at_any_batch_size(name, batch):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda m, x: x * 2 if x.shape[0] > 100 else x, r"branches on the batch size \(test_tracer.py, line \d+\)"),
+        (lambda m, x: x * 2 if x.shape[0] > 100 else x, r"branches on the batch size \(test_trace.py, line \d+\)"),
         (lambda m, x: x * 2 if x.shape[0] % 7 == 0 else x, "branches on the batch size"),
         (lambda m, x: torch.stack([m.fc(row) for row in x]), "loops over the batch"),
         (lambda m, x: x / math.sqrt(x.shape[0]), "plain Python"),
@@ -107,7 +108,7 @@ def through_a_view(m, x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda m, x: x if x.sum() > 0 else -x, r"`__bool__`.*test_tracer.py, line \d+.*\n.*torch.where"),
+        (lambda m, x: x if x.sum() > 0 else -x, r"`__bool__`.*test_trace.py, line \d+.*\n.*torch.where"),
         (lambda m, x: x / 100 if x[x > 20].numel() else x, "`numel`"),
         (lambda m, x: x / 100 if len(torch.where(x > 20)[0] + 1) else x, "`__len__`"),
         (lambda m, x: x / m.act(x).max().item(), "`item`"),
@@ -134,7 +135,7 @@ def test_layers_are_single_nodes_and_unused_work_is_dropped():
     trace, _ = traced(
         lambda m, x: (x.exp(), m.block(x) + x)[1], block=nn.Sequential(QuantLinear(6, 6), nn.LayerNorm(6))
     )
-    assert [node.meta["name"] for node in trace.graph.nodes if node.op != "output"] == [
+    assert [notes(node).name for node in trace.graph.nodes if node.op != "output"] == [
         "x",
         "block.0",
         "block.1",

@@ -17,7 +17,7 @@ import core
 from core.function import round_ste
 from core.graph import trace
 
-LINE = r"test_trace.py, line \d+"
+LINE = r"test_capture.py, line \d+"
 
 
 def model_of(function):

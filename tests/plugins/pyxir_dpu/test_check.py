@@ -25,7 +25,7 @@ def conv(**options):
 
 def assert_reports(model, target, x, expected, severity="error"):
     """`expected` has a part of each case's message, or None. The cases are the children of the model's last layer."""
-    report = core.targets()[target]()._check(model, x, rehearse=False)
+    report = core.check(model, target, x, rehearse=False)
     for index, part in enumerate(expected):
         own = [each for each in report.problems if each.layer.split(".")[1:2] == [str(index)]]
         messages = [each.message for each in own if each.severity == severity]

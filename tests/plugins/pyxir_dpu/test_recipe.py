@@ -19,7 +19,7 @@ from core_plugin_dpuv2 import DPUv2Manager
 
 def errors(model, x):
     """Those of the handlers, without the time that a rehearsal takes."""
-    report = DPUv2Manager()._check(model, x[:1], rehearse=False)
+    report = DPUv2Manager.check(model, x[:1], rehearse=False)
     return [problem for problem in report.problems if problem.severity == "error"]
 
 

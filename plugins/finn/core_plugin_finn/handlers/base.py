@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import UnsupportedError
@@ -17,20 +16,9 @@ from core_plugin_finn.streams import Stream, Wire
 from core_plugin_finn.tail import Tail
 
 
-def functions(names: str) -> tuple[Any, ...]:
-    """The torch functions and Tensor methods of these names."""
-    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
-    return tuple(dict.fromkeys(function for function in found if callable(function)))
-
-
 def varying(site: Site) -> list[int]:
     """The places, among a site's tensor arguments, of those that depend on the model's inputs."""
     return [index for index, constant in enumerate(site.constants) if constant is None]
-
-
-def arguments(site: Site, names: str) -> dict[str, Any]:
-    """A call's arguments by name."""
-    return dict(zip(names.split(), site.args, strict=False)) | site.kwargs
 
 
 class StreamHandler(ONNXBaseHandler):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.nn import (
     QuantActivation,
     QuantDropout,
@@ -18,7 +18,7 @@ from core.nn import (
     QuantSigmoid,
     QuantTanh,
 )
-from core_plugin_finn.handlers.base import StreamHandler, arguments, functions, varying
+from core_plugin_finn.handlers.base import StreamHandler, varying
 from core_plugin_finn.host import HostInput
 from core_plugin_finn.layout import as_table, by_channel
 from core_plugin_finn.operand import Operand, Quantization
@@ -26,29 +26,25 @@ from core_plugin_finn.streams import Step, Stream
 from core_plugin_finn.thresholds import MAX_BITS, not_monotone
 
 QUANTIZERS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
-SUMS = functions("add __add__ __radd__ sub subtract __sub__ __rsub__")
-_DIVISIONS = functions("div divide true_divide __truediv__")
+SUMS = torch_functions("add __add__ __radd__ sub subtract __sub__ __rsub__")
+_DIVISIONS = torch_functions("div divide true_divide __truediv__")
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 _COPIES = (
     *(QuantDropout, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
-    *functions("dropout dropout1d dropout2d clone contiguous detach float"),
+    *torch_functions("dropout dropout1d dropout2d clone contiguous detach float"),
 )
-_AFFINE = (QuantScaleBias, *_NORMS, *_DIVISIONS, *functions("mul multiply __mul__ __rmul__ neg negative __neg__"))
+_AFFINE = (QuantScaleBias, *_NORMS, *_DIVISIONS, *torch_functions("mul multiply __mul__ __rmul__ neg negative __neg__"))
 # A model may end in one of these without a quantizer: each is one ONNX node, which FINN can leave at the end.
-_ENDINGS = (nn.ReLU, nn.Sigmoid, nn.Tanh, *functions("relu sigmoid tanh"))
+_ENDINGS = (nn.ReLU, nn.Sigmoid, nn.Tanh, *torch_functions("relu sigmoid tanh"))
 _ACTIVATIONS = (
     *_ENDINGS,
     *(nn.Hardtanh, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.CELU, nn.Softplus, nn.Softsign, nn.Hardsigmoid),
     *(nn.LogSigmoid, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish),
-    *functions("relu6 hardtanh leaky_relu elu selu celu softplus softsign hardsigmoid logsigmoid clamp clip"),
-    *functions("clamp_min clamp_max gelu silu mish hardswish"),
+    *torch_functions("relu6 hardtanh leaky_relu elu selu celu softplus softsign hardsigmoid logsigmoid clamp clip"),
+    *torch_functions("clamp_min clamp_max gelu silu mish hardswish"),
 )
 _ALL = (*QUANTIZERS, *_COPIES, *_AFFINE, *_ACTIVATIONS)
 _SWEEP = torch.linspace(-16, 16, 1025).unsqueeze(1)
-
-
-def is_one_of(site: Site, kinds: tuple[object, ...]) -> bool:
-    return site.function in kinds if site.layer is None else any(cls in kinds for cls in type(site.layer).__mro__)
 
 
 class ElementwiseHandler(StreamHandler):
@@ -61,7 +57,7 @@ class ElementwiseHandler(StreamHandler):
             cause = "both of its operands depend on the input, and FINN's thresholds take one."
             raise UnsupportedError(cause, "Join branches by adding or concatenating them.")
         (operand,) = operands
-        if not is_one_of(site, _COPIES):  # a QuantIdentity is an nn.Identity
+        if not site.is_a(*_COPIES):  # a QuantIdentity is an nn.Identity
             step = _step(site, operand)
             operand.stream = operand.stream.then(step)
             if step.learned and not step.affine:
@@ -86,7 +82,7 @@ class ElementwiseHandler(StreamHandler):
 
     def on_host(self) -> tuple[Stream, Callable[[Tensor], Tensor] | None]:
         site, stream = self.site, self.stream
-        if site.quantizes or site.users or not is_one_of(site, _ENDINGS):
+        if site.quantizes or site.users or not site.is_a(*_ENDINGS):
             return stream, None
         self.warn(
             "it is not quantized, so it runs in float after the last integer layer.", "Quantize it, or accept that."
@@ -95,7 +91,7 @@ class ElementwiseHandler(StreamHandler):
 
 
 class SoftmaxHandler(StreamHandler):
-    handled_layer = (nn.Softmax, nn.LogSoftmax, *functions("softmax log_softmax"))
+    handled_layer = (nn.Softmax, nn.LogSoftmax, *torch_functions("softmax log_softmax"))
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
         if site.users:
@@ -118,7 +114,7 @@ def _is_wide_enough(site: Site) -> bool:
 
 def _is_quantized_again(site: Site) -> bool:
     following = site.next
-    if following is None or len(varying(following)) != 1 or not is_one_of(following, (*_ALL, *SUMS)):
+    if following is None or len(varying(following)) != 1 or not following.is_a(*_ALL, *SUMS):
         return False
     return (following.quantizes and not _is_wide_enough(following)) or _is_quantized_again(following)
 
@@ -130,7 +126,7 @@ def _step(site: Site, operand: Operand) -> Step:
     function: Callable[[Tensor], Any] = layer.activate if isinstance(layer, QUANTIZERS) else site.call
     if isinstance(layer, _NORMS) and layer.running_mean is None:
         raise UnsupportedError("it takes its statistics from each batch.", "Set `track_running_stats=True`.")
-    if site.function in _DIVISIONS and (varying(site) != [0] or arguments(site, "").get("rounding_mode")):
+    if site.function in _DIVISIONS and (varying(site) != [0] or site.kwargs.get("rounding_mode")):
         raise UnsupportedError("only a true division by a constant can be folded.", "Use a quantizer to round.")
     constants = [by_channel(constant, rank) for constant in site.constants if constant is not None]
     if any(constant is None for constant in constants):
@@ -138,7 +134,7 @@ def _step(site: Site, operand: Operand) -> Step:
         raise UnsupportedError(cause, "Use one value for each channel, flatten first, or do this outside the model.")
     if site.output_shape != operand.shape:
         raise UnsupportedError("it changes its input's shape.", "Give its constant no more channels than the input.")
-    inner = layer.module if isinstance(layer, QuantActivation) else layer
+    inner = site.operation
     state = [*inner.parameters(), *inner.buffers()] if isinstance(inner, nn.Module) else []
     state = [] if isinstance(inner, QUANTIZERS) else state
     is_uniform = all(each is not None and each.numel() == 1 for each in (*constants, *state))
@@ -149,7 +145,7 @@ def _step(site: Site, operand: Operand) -> Step:
         result: Tensor = function(images.expand(-1, max(channels, table.shape[1]), *images.shape[2:]).clone())
         return result.flatten(1)
 
-    affine = is_one_of(site, (*_AFFINE, *SUMS))
+    affine = site.is_a(*_AFFINE, *SUMS)
     step = Step(name=site.name, apply=apply, channels=channels, affine=affine, learned=bool(constants or state))
     if isinstance(layer, QuantActivation):
         _require_elementwise(step, function, operand.shape)

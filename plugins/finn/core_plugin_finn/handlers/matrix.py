@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, sum_range
 from core.backend.onnx.ops import conv, matmul
 from core.nn import QuantConv1d, QuantConv2d, QuantLinear
 from core_plugin_finn.datatypes import BIPOLAR, IntType
@@ -34,22 +34,15 @@ class _MatrixHandler(StreamHandler):
                 "its input has a scale for each channel, so FINN would leave it in software.",
                 "Use `per_channel=False` for the activation before it. After a `cat`, use `QuantCat(input_quant=...)`.",
             )
-        grid = layer.quant_weight(operand.grid).grid
+        grid = site.weight.grid
         if not grid.per_tensor and grid.scale.shape != (outputs, *[1] * (layer.weight.dim() - 1)):
             raise UnsupportedError("its weight's scale varies within an output.", "Use one scale for each output.")
-        zero_point = torch.zeros(()) if grid.zero_point is None else grid.zero_point
-        weight = (grid.encode(layer.weight) - zero_point).double()
-        self._binary = grid.kind == "binary"
-        self._range = grid.min_code - float(zero_point.max()), grid.max_code - float(zero_point.min())
-        bias = layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(operand.grid).value
-        given = operand.stream.wire
-        ends = [weight.flatten(1) * end for end in (given.low.min().clamp(max=0), given.high.max().clamp(min=0))]
+        weight, given = grid.steps(layer.weight), operand.stream.wire
+        self._binary, self._range = grid.kind == "binary", grid.step_range
+        low, high = sum_range(weight, min(float(given.low.min()), 0), max(float(given.high.max()), 0))
+        offset = 0.0 if site.bias is None else site.bias.data
         wire = Wire(
-            low=torch.minimum(*ends).sum(1),
-            high=torch.maximum(*ends).sum(1),
-            gain=input_scale * grid.scale.flatten(),
-            offset=0.0 if bias is None else bias,
-            negate_weights=self._negate,
+            low=low, high=high, gain=input_scale * grid.scale.flatten(), offset=offset, negate_weights=self._negate
         )
         require_exact(wire)
         if given.binary and (depthwise or not self._binary):
@@ -61,7 +54,7 @@ class _MatrixHandler(StreamHandler):
 
     def _store(self, weight: Tensor) -> None:
         """Negating the lowest code of a range that is not narrow takes one more bit."""
-        self.weight = nn.Buffer(weight.float().contiguous() + 0.0)
+        self.weight = nn.Buffer(weight.float().contiguous().add_(0.0))  # no negative zero
         low, high = min(self._range[0], float(weight.min())), max(self._range[1], float(weight.max()))
         self._datatype = BIPOLAR if self._binary and weight.all() else IntType.covering(low, high).name
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.nn import QuantCat, QuantEltwiseAdd
-from core_plugin_finn.handlers.base import StreamHandler, arguments, functions
+from core_plugin_finn.handlers.base import StreamHandler
 from core_plugin_finn.handlers.elementwise import SUMS, ElementwiseHandler
 from core_plugin_finn.layout import channels_first, channels_last
 from core_plugin_finn.operand import Operand, require_exact
 from core_plugin_finn.streams import Stream, Wire
 
-_SUBTRACTIONS = functions("sub subtract __sub__")
+_SUBTRACTIONS = torch_functions("sub subtract __sub__")
 _SHARE = "Use `{}(input_quant=Int(bits))`, which puts all its inputs on one grid."
 
 
@@ -33,7 +33,7 @@ class SumHandler(ElementwiseHandler):
             scales = [operand.to_multiples() for operand in operands]
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, _SHARE.format("QuantEltwiseAdd")) from None
-        scales[1] = scales[1] * arguments(site, "").get("alpha", 1) * (-1 if site.function in _SUBTRACTIONS else 1)
+        scales[1] = scales[1] * site.kwargs.get("alpha", 1) * (-1 if site.function in _SUBTRACTIONS else 1)
         scale = _common_step(scales)
         if scale is None:
             cause = "its inputs have scales that are no multiples of one another, so their integers cannot be added."
@@ -54,7 +54,7 @@ class SumHandler(ElementwiseHandler):
 class CatHandler(StreamHandler):
     """Brings the parts to one scale if it can. If not, each keeps its own, which a quantizer after it can take."""
 
-    handled_layer = (QuantCat, *functions("cat concat concatenate"))
+    handled_layer = (QuantCat, *torch_functions("cat concat concatenate"))
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
         assert site.output_shape is not None

@@ -7,20 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.backend.onnx.ops import conv, max_pool
 from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantIdentity, QuantMaxPool1d, QuantMaxPool2d
 from core_plugin_finn.datatypes import IntType
-from core_plugin_finn.handlers.base import StreamHandler, arguments, functions
+from core_plugin_finn.handlers.base import StreamHandler
 from core_plugin_finn.layout import spatial
 from core_plugin_finn.operand import Operand, Quantization, require_exact
 from core_plugin_finn.placeholders import annotate, quant_avg_pool2d, sum_width
 from core_plugin_finn.streams import Step, Stream, Wire
 from core_plugin_finn.windows import Window, drop_idle_padding, image_window, is_pointwise
 
-_MAX_POOLS = functions("max_pool1d max_pool2d")
-_AVG_POOLS = functions("avg_pool1d avg_pool2d")
-_MEANS = functions("mean")
+_MEANS = torch_functions("mean")
 
 
 class MaxPoolHandler(StreamHandler):
@@ -28,8 +26,7 @@ class MaxPoolHandler(StreamHandler):
 
     handled_layer = (
         *(QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
-        *_MAX_POOLS,
-        *functions("adaptive_max_pool1d adaptive_max_pool2d"),
+        *torch_functions("max_pool1d max_pool2d adaptive_max_pool1d adaptive_max_pool2d"),
     )
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
@@ -61,9 +58,7 @@ class AvgPoolHandler(StreamHandler):
     handled_layer = (
         *(QuantAvgPool2d, QuantAdaptiveAvgPool2d, nn.AvgPool1d, nn.AvgPool2d),
         *(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d),
-        *_AVG_POOLS,
-        *_MEANS,
-        *functions("adaptive_avg_pool1d adaptive_avg_pool2d"),
+        *torch_functions("mean avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d"),
     )
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
@@ -137,30 +132,14 @@ def _pool_of(site: Site) -> nn.Module:
     """A layer with the site's geometry. That of an adaptive pool is the ordinary one that does the same."""
     shape, result = site.input_shapes[0], site.output_shape
     assert result is not None
-    if site.function in _MEANS:
-        dims = arguments(site, "input dim").get("dim")
-        dims = [dims] if isinstance(dims, int) else dims or []
-        if len(shape) < 3 or sorted(dim % len(shape) for dim in dims) != list(range(2, len(shape))):
-            raise UnsupportedError("FINN averages only within a channel.", "Take the mean over all spatial dimensions.")
-        return nn.Identity()
-    if site.function in _MAX_POOLS:
-        given = arguments(site, "input kernel_size stride padding dilation")
-        return nn.MaxPool2d(*_geometry(given), given.get("dilation", 1))
-    if site.function in _AVG_POOLS:
-        given = arguments(site, "input kernel_size stride padding ceil_mode count_include_pad divisor_override")
-        return nn.AvgPool2d(
-            *_geometry(given), False, given.get("count_include_pad", True), given.get("divisor_override")
-        )
-    if site.layer is not None and hasattr(site.layer, "kernel_size"):
-        return site.layer
+    if not isinstance(site.operation, nn.Module):
+        raise UnsupportedError("FINN averages only within a channel.", "Take the mean over all spatial dimensions.")
+    if hasattr(site.operation, "kernel_size") or site.is_a(*_MEANS):
+        return site.operation
     if shape[1] != result[1] or any(size % count for size, count in zip(shape[2:], result[2:], strict=True)):
         raise UnsupportedError("its windows differ in size.", "Choose an output size that divides the input's.")
     kernel: Any = tuple(size // count for size, count in zip(shape[2:], result[2:], strict=True))
     return nn.AvgPool2d(kernel)
-
-
-def _geometry(given: dict[str, Any]) -> tuple[Any, Any, Any]:
-    return given["kernel_size"], given.get("stride") or None, given.get("padding", 0)
 
 
 def _whole(shape: torch.Size) -> Window:

@@ -5,10 +5,9 @@ from typing import Any
 from torch import nn
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.nn import HadamardClassifier, QuantConvTranspose1d, QuantConvTranspose2d, QuantUpsample
-from core_plugin_finn.handlers.base import StreamHandler, functions
-from core_plugin_finn.handlers.elementwise import is_one_of
+from core_plugin_finn.handlers.base import StreamHandler
 from core_plugin_finn.operand import Operand
 from core_plugin_finn.streams import Stream
 
@@ -18,7 +17,7 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
         "FINN's standard flow leaves a transposed convolution in software.",
         _ON_THE_HOST,
     ),
-    (QuantUpsample, nn.Upsample, *functions("interpolate")): (
+    (QuantUpsample, nn.Upsample, *torch_functions("interpolate")): (
         "FINN's standard flow leaves a Resize in software.",
         _ON_THE_HOST,
     ),
@@ -33,4 +32,4 @@ class RefusalHandler(StreamHandler):
     handled_layer = tuple(kind for kinds in _REFUSALS for kind in kinds)
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
-        raise UnsupportedError(*next(why for kinds, why in _REFUSALS.items() if is_one_of(site, kinds)))
+        raise UnsupportedError(*next(why for kinds, why in _REFUSALS.items() if site.is_a(*kinds)))

@@ -4,14 +4,14 @@ import attrs
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import Site
-from core_plugin_finn.handlers.base import StreamHandler, functions
+from core.backend import Site, torch_functions
+from core_plugin_finn.handlers.base import StreamHandler
 from core_plugin_finn.operand import Operand
 from core_plugin_finn.streams import Stream
 
 
 class ReshapeHandler(StreamHandler):
-    handled_layer = (nn.Flatten, nn.Unflatten, *functions("flatten unflatten view reshape squeeze unsqueeze"))
+    handled_layer = (nn.Flatten, nn.Unflatten, *torch_functions("flatten unflatten view reshape squeeze unsqueeze"))
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
         (operand,) = operands

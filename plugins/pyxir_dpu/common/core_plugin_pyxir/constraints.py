@@ -16,7 +16,7 @@ from torch import Tensor
 from core.backend import Site
 from core.quant import Quantizer, current_scales
 from core_plugin_pyxir.limits import AGREED_ADD_SPREAD, MAX_ADD_SHIFT, MAX_SHIFT
-from core_plugin_pyxir.sites import CATS, MATRICES, SUMS, fused_after, is_one_of, keeps_position, origin
+from core_plugin_pyxir.sites import CATS, MATRICES, SUMS, fused_after, keeps_position, origin
 
 _MAX_EXPONENT = 120  # within float32
 
@@ -137,8 +137,8 @@ def ties(sites: Sequence[Site]) -> Iterator[tuple[Site, Quantizer, Quantizer, in
         sources = [quantizer_at(found) for found in map(origin, site.producers) if found is not None]
         if site.quantizes and keeps_position(site):  # no node could convert between two positions
             yield from ((site, quantizer_at(site), source, 0) for source in sources)
-        elif is_one_of(site, (*CATS, *SUMS)):
-            spread = 0 if is_one_of(site, CATS) else AGREED_ADD_SPREAD
+        elif site.is_a(*CATS, *SUMS):
+            spread = 0 if site.is_a(*CATS) else AGREED_ADD_SPREAD
             yield from ((site, a, b, spread) for a, b in itertools.pairwise(sources))
             for result in fused_after(site)[-1:] if spread else ():
                 yield from ((site, quantizer_at(result), source, MAX_ADD_SHIFT) for source in sources)
@@ -148,6 +148,6 @@ def _matrix_calls(sites: Sequence[Site]) -> Iterator[tuple[Any, Quantizer, Quant
     """Each call's layer, and the quantizers of its input and its result."""
     for site in sites:
         layer: Any = site.layer
-        if is_one_of(site, MATRICES) and layer.weight_quant is not None and (source := origin(site.producers[0])):
+        if site.is_a(*MATRICES) and layer.weight_quant is not None and (source := origin(site.producers[0])):
             chain = fused_after(site)
             yield layer, quantizer_at(source), quantizer_at(chain[-1]) if chain else None

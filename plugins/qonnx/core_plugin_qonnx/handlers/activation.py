@@ -8,7 +8,7 @@ from core.backend import Site
 from core.backend.onnx import ONNXBaseHandler
 from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
 from core_plugin_qonnx import finn_notes
-from core_plugin_qonnx.nodes import BipolarQuant, Mul, Quant, Trunc, plain_grid, rounding_nodes, span
+from core_plugin_qonnx.nodes import BipolarQuant, Mul, Quant, Trunc, plain_grid, rounding_nodes
 
 ACTIVATIONS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
 
@@ -31,7 +31,7 @@ class ActivationHandler(ONNXBaseHandler):
 
 def _nodes(site: Site, grid: Grid) -> list[nn.Module]:
     if grid.kind == "binary":  # FINN refuses any other scale in the node itself
-        return [BipolarQuant(torch.ones(())), *[Mul(grid.scale)] * bool((grid.scale != 1).any())]
+        return [BipolarQuant(torch.ones(())), *([Mul(grid.scale)] if (grid.scale != 1).any() else [])]
     if grid.shift is not None:
         return [Trunc(grid)]
     if grid.zero_point is not None and grid.zero_point.any():
@@ -39,6 +39,6 @@ def _nodes(site: Site, grid: Grid) -> list[nn.Module]:
         clamp = Grid(
             scale=grid.scale, zero_point=grid.zero_point, bits=grid.bits, signed=grid.signed, narrow=grid.narrow
         )
-        return [*rounding_nodes(plain_grid(grid.scale, *span(grid), grid.rounding)), Quant(clamp)]
+        return [*rounding_nodes(plain_grid(grid.scale, *grid.step_range, grid.rounding)), Quant(clamp)]
     needs_relu = grid.bits == 1 and not finn_notes.follows_relu(site)  # without one, FINN takes it for a sign
-    return [*[nn.ReLU()] * needs_relu, *rounding_nodes(grid)]
+    return [nn.ReLU(), *rounding_nodes(grid)] if needs_relu else rounding_nodes(grid)

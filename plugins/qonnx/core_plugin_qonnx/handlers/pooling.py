@@ -1,39 +1,22 @@
 """Pools, torch's own layers included: its exporter drops `divisor_override`, and miscounts `ceil_mode`'s windows."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core.backend import Site
-from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
-from core.backend.onnx.ops import conv, max_pool, torch_pads
-from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantMaxPool1d, QuantMaxPool2d
+from core.backend.onnx import Kernel2dApplHandler, MaxPoolHandler, ONNXBaseHandler
+from core.backend.onnx.ops import conv
+from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d
 from core_plugin_qonnx import finn_notes
 from core_plugin_qonnx.placeholders import average_pool
 
 
-class MaxPoolHandler(ONNXBaseHandler):
-    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d)
-
+class QONNXMaxPoolHandler(MaxPoolHandler):
     def prepare_for_export(self, site: Site) -> None:
-        self.with_indices = site.layer if site.output_shape is None else None
-        geometry = Kernel1dApplHandler if isinstance(site.layer, nn.MaxPool1d) else Kernel2dApplHandler
-        self.window = geometry.window(site) if self.with_indices is None else {}
+        super().prepare_for_export(site)
         if set(self.window.get("dilations", [])) == {1}:  # qonnx's channels-last pool knows no such attribute
             del self.window["dilations"]
-
-    def symbolic_execution(self, x: Tensor) -> Any:
-        if self.with_indices is not None:
-            return self.with_indices(x)
-        window = self.window
-        kernel, pads = window["kernel_shape"], window["pads"]
-        if x.dim() == len(kernel) + 1:
-            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
-        if any(pad >= size for pad, size in zip(pads, kernel * 2, strict=True)):  # ONNX Runtime refuses such pads
-            x, window = F.pad(x, torch_pads(pads), value=-torch.inf), window | {"pads": [0] * len(pads)}
-        return max_pool(x, **window)
 
 
 class AvgPoolHandler(ONNXBaseHandler):
@@ -69,8 +52,8 @@ class AvgPoolHandler(ONNXBaseHandler):
 
 def ordinary_pool(site: Site) -> nn.AvgPool2d | None:
     """The site's pool. For an adaptive one, the ordinary pool that does the same, if there is one."""
-    if isinstance(site.layer, nn.AvgPool2d):
-        return site.layer
+    if isinstance(site.operation, nn.AvgPool2d):
+        return site.operation
     assert site.output_shape is not None
     (height, width), (rows, columns) = site.input_shapes[0][-2:], site.output_shape[-2:]
     return None if height % rows or width % columns else nn.AvgPool2d((height // rows, width // columns))

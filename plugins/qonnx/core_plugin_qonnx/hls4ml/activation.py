@@ -5,32 +5,28 @@ import torch
 from torch import Tensor, nn
 
 from core import Grid, UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.backend.onnx import ONNXBaseHandler
 from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
-from core_plugin_qonnx.hls4ml.sites import functions
-from core_plugin_qonnx.nodes import Add, Quant, levels, plain_grid, rounding_nodes, span
-
-_TABLE = "hls4ml approximates this function with a table or short constants, so it would compute other values."
-_USE_RELU = "Use QuantReLU, QuantHardTanh or QuantIdentity. Apply a final softmax or sigmoid outside the model."
+from core_plugin_qonnx.hls4ml.refusals import APPROXIMATED, NO_CLIP
+from core_plugin_qonnx.nodes import Add, Quant, plain_grid, rounding_nodes
 
 
 class ActivationHandler(ONNXBaseHandler):
     handled_layer = (
         *(QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh),
-        *(nn.ReLU, *functions("relu")),
+        *(nn.ReLU, *torch_functions("relu")),
     )
 
     def prepare_for_export(self, site: Site) -> None:
-        function = site.layer.module if isinstance(site.layer, QuantActivation) else site.function or site.layer
-        is_relu = isinstance(function, nn.ReLU) or function in functions("relu")
-        if not is_relu and not isinstance(function, nn.Identity | nn.Hardtanh):
-            raise UnsupportedError(_TABLE, _USE_RELU)
-        self.nodes = nn.Sequential(*[nn.ReLU()] * is_relu)
+        function = site.operation
+        if not isinstance(function, nn.ReLU | nn.Identity | nn.Hardtanh):
+            raise UnsupportedError(*APPROXIMATED)
+        self.nodes = nn.Sequential(nn.ReLU()) if isinstance(function, nn.ReLU) else nn.Sequential()
         grid = site.output_grid if site.quantizes else None
         if grid is None:
             if isinstance(function, nn.Hardtanh):
-                raise _no_clip()
+                raise UnsupportedError(*NO_CLIP)
             return
         if not grid.per_tensor:
             cause = "hls4ml has one fixed-point type for a tensor, not a scale for each channel."
@@ -47,36 +43,14 @@ class ActivationHandler(ONNXBaseHandler):
             )
         zero_point = None if grid.zero_point is None else grid.zero_point.reshape(())
         grid = attrs.evolve(grid, scale=grid.scale.detach().reshape(()), zero_point=zero_point)
-        low, high = span(grid)
+        low, high = grid.step_range
         if isinstance(function, nn.Hardtanh):  # rounding keeps order, so the clip can follow it
-            low, high = levels(torch.tensor([function.min_val, function.max_val]).float(), grid).tolist()
+            low, high = grid.steps(torch.tensor([function.min_val, function.max_val]).float()).tolist()
         self.nodes.extend(_sign(grid.scale, low, high) if grid.kind == "binary" else _integers(grid, low, high))
 
     def symbolic_execution(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         result: Tensor = self.nodes(x)
         return result
-
-
-class RefusingHandler(ONNXBaseHandler):
-    """Says why hls4ml cannot take one of torch's own activations."""
-
-    _clips = (nn.Hardtanh, *functions("hardtanh relu6 clamp clip"))
-    handled_layer = (
-        *_clips,
-        *(nn.Sigmoid, nn.Tanh, nn.Softmax, nn.LogSoftmax, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.Softplus),
-        *functions("sigmoid tanh softmax log_softmax leaky_relu elu selu softplus"),
-    )
-
-    def prepare_for_export(self, site: Site) -> None:
-        self.symbolic_execution()
-
-    def symbolic_execution(self, *args: object, **kwargs: object) -> Tensor:
-        is_clip = self.site.function in self._clips or isinstance(self.site.layer, nn.Hardtanh)
-        raise _no_clip() if is_clip else UnsupportedError(_TABLE, _USE_RELU)
-
-
-def _no_clip() -> UnsupportedError:
-    return UnsupportedError("hls4ml has no Clip.", "Use `QuantHardTanh(spec, min_val=..., max_val=...)`.")
 
 
 def _integers(grid: Grid, low: float, high: float) -> list[nn.Module]:

@@ -6,20 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.backend.onnx import ONNXBaseHandler
 from core.nn import QuantEltwiseAdd
-from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, functions
+from core_plugin_qonnx.hls4ml.sites import AS_IMAGE
 from core_plugin_qonnx.nodes import Add, ByChannel, Mul
 
-_DIVISIONS = functions("div divide true_divide __truediv__")
+_DIVISIONS = torch_functions("div divide true_divide __truediv__")
 _FAR = 2.0**60  # an offset vanishes beside a gain times this
 
 
 class ArithmeticHandler(ONNXBaseHandler):
     handled_layer = (
         QuantEltwiseAdd,
-        *functions("add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ neg __neg__"),
+        *torch_functions(
+            "add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ neg __neg__"
+        ),
         *_DIVISIONS,
     )
 
@@ -47,7 +49,7 @@ def _with_constant(site: Site) -> nn.Sequential:
     both = torch.stack([(far - offset) / _FAR, offset]).float()
     if all(each.unique().numel() == 1 for each in both):
         gain, offset = both.flatten(1)[:, 0]
-        return nn.Sequential(*[Mul(gain)] * bool(gain != 1), *[Add(offset)] * bool(offset != 0))
+        return nn.Sequential(*([Mul(gain)] if gain != 1 else []), *([Add(offset)] if offset != 0 else []))
     by_channel = both.reshape(2, site.output_shape[:2].numel(), -1)
     if site.output_shape[0] != 1 or (by_channel != by_channel[..., :1]).any():
         cause = "its constant varies within a channel, which hls4ml cannot turn channels-last."

@@ -1,21 +1,9 @@
 """The manager of the `hls4ml` target."""
 
 from core.backend import Site
-from core_plugin_qonnx.hls4ml.activation import ActivationHandler, RefusingHandler
-from core_plugin_qonnx.hls4ml.arithmetic import ArithmeticHandler
+from core_plugin_qonnx.hls4ml import activation, arithmetic, matrix, plain, refusals
 from core_plugin_qonnx.hls4ml.fences import Fences
 from core_plugin_qonnx.hls4ml.forks import ShieldForks
-from core_plugin_qonnx.hls4ml.matrix import AvgPoolHandler, ConvHandler, LinearHandler
-from core_plugin_qonnx.hls4ml.plain import (
-    BatchNormHandler,
-    CatHandler,
-    CopyHandler,
-    MaxPoolHandler,
-    ReshapeHandler,
-    ScaleBiasHandler,
-    UpsampleHandler,
-)
-from core_plugin_qonnx.hls4ml.refusals import LayerRefusalHandler
 from core_plugin_qonnx.manager import QONNXManager
 from core_plugin_qonnx.recipe import HLS4ML_RECIPE
 
@@ -25,9 +13,9 @@ class HLS4MLManager(QONNXManager):
 
     name = "hls4ml"
     handlers = (
-        *(ActivationHandler, ArithmeticHandler, AvgPoolHandler, BatchNormHandler, CatHandler, ConvHandler),
-        *(CopyHandler, LayerRefusalHandler, LinearHandler, MaxPoolHandler, RefusingHandler, ReshapeHandler),
-        *(ScaleBiasHandler, UpsampleHandler),
+        *(activation.ActivationHandler, arithmetic.ArithmeticHandler, refusals.RefusalHandler),
+        *(matrix.AvgPoolHandler, matrix.ConvHandler, matrix.LinearHandler, plain.BatchNormHandler, plain.CatHandler),
+        *(plain.CopyHandler, plain.MaxPoolHandler, plain.ReshapeHandler, plain.ScaleBiasHandler, plain.UpsampleHandler),
     )
     onnx_passes = (Fences(), ShieldForks())
     recipe = HLS4ML_RECIPE

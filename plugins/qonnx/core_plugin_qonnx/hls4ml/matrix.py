@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from core import Grid, UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.backend.onnx import Kernel2dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, matmul
 from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantConv1d, QuantConv2d, QuantLinear
-from core_plugin_qonnx.handlers.matrix import bias_of, conv_window, weight_of
+from core_plugin_qonnx.handlers.matrix import conv_window, parts_of
 from core_plugin_qonnx.handlers.pooling import divisors, ordinary_pool
-from core_plugin_qonnx.hls4ml.sites import arguments, functions, require_rank
-from core_plugin_qonnx.nodes import ByChannel, Mul, Stored, levels, plain_grid
+from core_plugin_qonnx.hls4ml.sites import require_rank
+from core_plugin_qonnx.nodes import ByChannel, Mul, Stored, plain_grid
 
 
 def _fixed_point(values: Tensor, grid: Grid | None) -> Grid | None:
@@ -32,7 +32,7 @@ class _MatrixHandler(ONNXBaseHandler):
 
         hls4ml fails on a Quant with a scale for each channel. So scales that are no powers of two follow the product.
         """
-        (weight, grid), bias = weight_of(site), bias_of(site)
+        (weight, grid), bias = parts_of(site.weight), None if site.bias is None else parts_of(site.bias)
         self.after = nn.Sequential()
         self.bias = None if bias is None else Stored(bias[0], _fixed_point(*bias))
         if grid is None:
@@ -48,7 +48,7 @@ class _MatrixHandler(ONNXBaseHandler):
         )
         self.after.append(ByChannel(grid.scale, torch.zeros(len(weight)) if bias is None else bias[0]))
         self.bias = None
-        steps = levels(weight, grid)
+        steps = grid.steps(weight)
         return steps, _fixed_point(steps, Grid(scale=torch.ones(()), bits=grid.bits))
 
 
@@ -100,26 +100,23 @@ class AvgPoolHandler(ONNXBaseHandler):
 
     handled_layer = (
         *(QuantAdaptiveAvgPool2d, QuantAvgPool2d, nn.AdaptiveAvgPool2d, nn.AvgPool2d),
-        *functions("adaptive_avg_pool2d avg_pool2d mean"),
+        *torch_functions("adaptive_avg_pool2d avg_pool2d mean"),
     )
 
     def prepare_for_export(self, site: Site) -> None:
         require_rank(site, 4)
-        pool = _pool_of(site)
+        is_mean = site.is_a(*torch_functions("mean"))
+        if is_mean and not isinstance(site.operation, nn.Module):
+            raise UnsupportedError("hls4ml averages only within a channel.", "Take the mean over height and width.")
+        pool = nn.AvgPool2d((site.input_shapes[0][2], site.input_shapes[0][3])) if is_mean else ordinary_pool(site)
         found = None if pool is None else divisors(site, pool).unique()
         if pool is None or found is None or len(found) > 1:
             cause = "its windows differ in size, and hls4ml has one divisor for all."
             raise UnsupportedError(cause, "Let the windows tile the input, or use `count_include_pad=True`.")
-        is_mean = site.function in functions("mean")
-        whole = {
-            "kernel_shape": list(site.input_shapes[0][2:]),
-            "strides": [1, 1],
-            "dilations": [1, 1],
-            "pads": [0] * 4,
-        }
+        whole = {"kernel_shape": [*site.input_shapes[0][2:]], "strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
         self.window = whole if is_mean else Kernel2dApplHandler.window(site, pool)
         share, is_exact = 1 / found.reshape(()), math.frexp(float(found))[0] == 0.5
-        self.after = nn.Sequential(*[Mul(share)] * (not is_exact))
+        self.after = nn.Identity() if is_exact else Mul(share)
         step = share if is_exact else torch.ones(())
         weight = step.expand(site.input_shapes[0][1], 1, *self.window["kernel_shape"])
         self.weight = Stored(weight, Grid(scale=step, bits=1, signed=False))
@@ -134,15 +131,3 @@ class AvgPoolHandler(ONNXBaseHandler):
         weight = self.weight()
         y: Tensor = self.after(conv(x, weight, group=len(weight), **self.window))
         return y if y.shape == self.site.output_shape else y.flatten(1)
-
-
-def _pool_of(site: Site) -> nn.AvgPool2d | None:
-    if site.function in functions("mean"):
-        dims = arguments(site, "input dim").get("dim")
-        if not isinstance(dims, tuple | list) or sorted(dim % 4 for dim in dims) != [2, 3]:
-            raise UnsupportedError("hls4ml averages only within a channel.", "Take the mean over height and width.")
-        return nn.AvgPool2d((site.input_shapes[0][2], site.input_shapes[0][3]))
-    if site.function in functions("avg_pool2d"):
-        given = arguments(site, "input kernel_size stride padding ceil_mode count_include_pad divisor_override")
-        return nn.AvgPool2d(**{name: value for name, value in given.items() if name != "input" and value != []})
-    return ordinary_pool(site)

@@ -1,31 +1,26 @@
 """Operations that hls4ml takes as standard operators, within limits."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.backend.onnx import Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
 from core.backend.onnx.ops import max_pool
 from core.nn import QuantCat, QuantDropout, QuantMaxPool1d, QuantMaxPool2d, QuantScaleBias, QuantUpsample
-from core_plugin_qonnx.handlers.matrix import bias_of, weight_of
-from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, arguments, connected, functions, require_rank
+from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, connected, require_rank
 from core_plugin_qonnx.nodes import ByChannel
 from core_plugin_qonnx.placeholders import resize_by
 
 
 class CopyHandler(NoOpHandler):
     handled_layer = (
-        QuantDropout,
-        nn.Identity,
-        nn.Dropout,
-        nn.Dropout1d,
-        nn.Dropout2d,
-        *functions("dropout dropout1d dropout2d clone contiguous detach"),
+        *(QuantDropout, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d),
+        *torch_functions("dropout dropout1d dropout2d clone contiguous detach"),
     )
 
 
@@ -48,8 +43,7 @@ class ScaleBiasHandler(ONNXBaseHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         require_rank(site, 2, 3, 4)
-        (weight, _), bias = weight_of(site), bias_of(site)
-        self.nodes = ByChannel(weight, torch.zeros(()) if bias is None else bias[0])
+        self.nodes = ByChannel(site.weight.data, torch.zeros(()) if site.bias is None else site.bias.data)
 
     def symbolic_execution(self, x: Tensor) -> Tensor:
         result: Tensor = self.nodes(x)
@@ -62,7 +56,7 @@ class UpsampleHandler(ONNXBaseHandler):
     hls4ml fails on a `roi` that is missing or empty, and ONNX ignores its value here.
     """
 
-    handled_layer = (QuantUpsample, nn.Upsample, *functions("interpolate"))
+    handled_layer = (QuantUpsample, nn.Upsample, *torch_functions("interpolate"))
 
     def prepare_for_export(self, site: Site) -> None:
         if len(site.input_shapes[0]) != 4:
@@ -86,7 +80,7 @@ class UpsampleHandler(ONNXBaseHandler):
 
 
 class ReshapeHandler(ONNXBaseHandler):
-    handled_layer = (nn.Flatten, nn.Unflatten, *functions("flatten unflatten view reshape squeeze unsqueeze"))
+    handled_layer = (nn.Flatten, nn.Unflatten, *torch_functions("flatten unflatten view reshape squeeze unsqueeze"))
 
     def prepare_for_export(self, site: Site) -> None:
         assert site.output_shape is not None
@@ -100,20 +94,20 @@ class ReshapeHandler(ONNXBaseHandler):
 
 
 class MaxPoolHandler(ONNXBaseHandler):
-    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d, *functions("max_pool1d max_pool2d"))
+    handled_layer = (
+        QuantMaxPool1d,
+        QuantMaxPool2d,
+        nn.MaxPool1d,
+        nn.MaxPool2d,
+        *torch_functions("max_pool1d max_pool2d"),
+    )
 
     def prepare_for_export(self, site: Site) -> None:
         if len(site.input_shapes[0]) != 4 or site.output_shape is None:
             cause = "hls4ml reads a max pool right only on a batch of images, and without indices."
             raise UnsupportedError(cause, AS_IMAGE)
-        given = arguments(site, "input kernel_size stride padding dilation")
-        pool = site.layer or nn.MaxPool2d(given["kernel_size"], given.get("stride") or None, given.get("padding", 0))
-        self.window = window = Kernel2dApplHandler.window(site, pool)
-        if (
-            max(window.pop("dilations")) > 1
-            or given.get("dilation", 1) not in (1, (1, 1), [1, 1])
-            or any(window["pads"])
-        ):
+        self.window = window = Kernel2dApplHandler.window(site, site.operation)
+        if max(window.pop("dilations")) > 1 or any(window["pads"]):
             cause = "hls4ml's pools have no padding and no dilation."
             raise UnsupportedError(cause, "Use `padding=0`, `dilation=1` and no `ceil_mode`.")
         if window["strides"] != window["kernel_shape"]:
@@ -126,7 +120,7 @@ class MaxPoolHandler(ONNXBaseHandler):
 class CatHandler(ONNXBaseHandler):
     """Two tensors at a time."""
 
-    handled_layer = (QuantCat, *functions("cat concat concatenate"))
+    handled_layer = (QuantCat, *torch_functions("cat concat concatenate"))
 
     def prepare_for_export(self, site: Site) -> None:
         require_rank(site, 2, 3, 4)
@@ -137,8 +131,5 @@ class CatHandler(ONNXBaseHandler):
         self.dim = next((dim for dim, (before, after) in enumerate(sizes) if before != after), 1)
 
     def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
-        return functools.reduce(lambda a, b: torch.cat([a, b], self.dim), _parts(*args, *kwargs.values()))
-
-
-def _parts(*values: Any) -> Iterator[Tensor]:
-    yield from next(value for value in values if isinstance(value, list | tuple))
+        parts: Sequence[Tensor] = args[0] if args else kwargs["tensors"]
+        return functools.reduce(lambda a, b: torch.cat([a, b], self.dim), parts)

@@ -1,26 +1,9 @@
 """Questions about sites that several handlers ask."""
 
-from typing import Any
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from core import UnsupportedError
 from core.backend import Site
 
 AS_IMAGE = "Treat the sequence as an image of width 1: use the 2-D layers, with kernels of shape (k, 1)."
-
-
-def functions(names: str) -> tuple[Any, ...]:
-    """The torch functions and Tensor methods of these names."""
-    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F)]
-    return tuple(dict.fromkeys(function for function in found if callable(function)))
-
-
-def arguments(site: Site, names: str) -> dict[str, Any]:
-    """A call's arguments by name."""
-    return dict(zip(names.split(), site.args, strict=False)) | site.kwargs
 
 
 def require_rank(site: Site, *ranks: int) -> None:

@@ -1,35 +1,10 @@
 """The handlers of the `standard` target."""
 
-from core.backend.onnx import UpsampleHandler
-from core_plugin_standard.handlers.elementwise import (
-    ActivationHandler,
-    AddHandler,
-    CatHandler,
-    DropoutHandler,
-)
-from core_plugin_standard.handlers.floating import ConvTransposeHandler, HadamardHandler, ScaleBiasHandler
-from core_plugin_standard.handlers.matrix import Conv1dHandler, Conv2dHandler, LinearHandler
-from core_plugin_standard.handlers.pooling import (
-    AdaptiveAvgPool2dHandler,
-    AvgPool2dHandler,
-    MaxPool1dHandler,
-    MaxPool2dHandler,
-)
+from core.backend.onnx import MaxPoolHandler, PlainHandler, UpsampleHandler
+from core_plugin_standard.handlers import activation, floating, matrix, pooling
 
 HANDLERS = (
-    ActivationHandler,
-    AdaptiveAvgPool2dHandler,
-    AddHandler,
-    AvgPool2dHandler,
-    CatHandler,
-    Conv1dHandler,
-    Conv2dHandler,
-    ConvTransposeHandler,
-    DropoutHandler,
-    HadamardHandler,
-    LinearHandler,
-    MaxPool1dHandler,
-    MaxPool2dHandler,
-    ScaleBiasHandler,
-    UpsampleHandler,
+    *(activation.ActivationHandler, MaxPoolHandler, PlainHandler, UpsampleHandler),
+    *(matrix.ConvHandler, matrix.LinearHandler, pooling.AdaptiveAvgPool2dHandler, pooling.AvgPool2dHandler),
+    *(floating.ConvTransposeHandler, floating.HadamardHandler, floating.ScaleBiasHandler),
 )

@@ -17,12 +17,9 @@ class _FloatHandler(ONNXBaseHandler):
     def _store(self, site: Site, axis: int) -> None:
         """`axis` is the weight's dimension along which its scale may vary."""
         layer: Any = site.layer
-        grid = site.input_grids[0]
-        bias = layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid).value
-        self.bias = None if bias is None else Floats(bias)
-        self.weight: Constant | Floats = Floats(layer.weight)
-        if layer.weight_quant is not None:
-            self.weight = stored_weight(layer.weight, layer.quant_weight(grid).grid, allow_bytes=True, axis=axis)
+        self.bias = None if site.bias is None else Floats(site.bias.data)
+        is_float = layer.weight_quant is None
+        self.weight = Floats(layer.weight) if is_float else stored_weight(layer.weight, site.weight.grid, True, axis)
 
 
 class ConvTransposeHandler(_FloatHandler):

@@ -3,28 +3,15 @@
 import torch
 from torch import nn
 
-from core.backend import Site
-from core.nn import QuantActivation
+from core.backend import Site, torch_functions
 from core_plugin_standard.storage import Constant, Floats
 
 Reason = tuple[str, str]
 
-# What `QuantizeEarly` moves a QuantizeLinear across: these commute with rounding.
-_CLAMPS = (nn.Identity, nn.ReLU, nn.Hardtanh)
-_TRANSPARENT_LAYERS = (
-    *_CLAMPS,
-    nn.Dropout,
-    nn.Dropout1d,
-    nn.Dropout2d,
-    nn.Flatten,
-    nn.Unflatten,
-    nn.MaxPool1d,
-    nn.MaxPool2d,
-)
-_TRANSPARENT_FUNCTIONS = {
-    *("relu", "relu6", "hardtanh", "dropout", "max_pool1d", "max_pool2d", "contiguous", "clone"),
-    *("flatten", "view", "reshape", "permute", "transpose", "squeeze", "unsqueeze"),
-}
+# What `QuantizeEarly` moves a QuantizeLinear across: those of the sites that select whose nodes it knows.
+_TRANSPARENT_LAYERS = (nn.Identity, nn.ReLU, nn.Hardtanh, nn.MaxPool1d, nn.MaxPool2d, nn.Flatten, nn.Unflatten)
+_TRANSPARENT_LAYERS += (nn.Dropout, nn.Dropout1d, nn.Dropout2d)  # type: ignore[assignment]
+_TRANSPARENT = torch_functions("dropout contiguous clone flatten view reshape permute transpose squeeze unsqueeze")
 
 
 def input_reason(site: Site) -> Reason | None:
@@ -68,5 +55,4 @@ def output_reason(site: Site) -> Reason | None:
 
 
 def _is_transparent(site: Site) -> bool:
-    layer = site.layer.module if isinstance(site.layer, QuantActivation) else site.layer or site.function
-    return isinstance(layer, _TRANSPARENT_LAYERS) or getattr(layer, "__name__", None) in _TRANSPARENT_FUNCTIONS
+    return isinstance(site.operation, _TRANSPARENT_LAYERS) or site.is_a(*_TRANSPARENT)

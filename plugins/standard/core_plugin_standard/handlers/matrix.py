@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import Grid
-from core.backend import Site
+from core.backend import Site, sum_range
 from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, torch_pads
 from core.nn import QuantConv1d, QuantConv2d, QuantLinear
 from core_plugin_standard.handlers.kernels import Reason, input_reason, output_reason, weight_reason
 from core_plugin_standard.placeholders import gemm
-from core_plugin_standard.storage import INT32, Codes, Constant, Floats, fits_uint8, steps_of, stored_weight
+from core_plugin_standard.storage import INT32, Codes, Constant, Floats, fits_uint8, stored_weight
 
 Layer = QuantConv1d | QuantConv2d | QuantLinear
 
@@ -33,12 +33,12 @@ class _MatrixHandler(ONNXBaseHandler):
         self.input = (
             Codes(grid, narrows=False) if grid is not None and fits_uint8(grid) and not is_direct else nn.Identity()
         )
-        bias = layer.bias if layer.bias is None or layer.bias_quant is None else layer.quant_bias(grid).value
-        self.bias = None if bias is None else Floats(bias)
+        bias = site.bias
+        self.bias = None if bias is None else Floats(bias.data)
         if layer.weight_quant is None:
             self.weight = Floats(layer.weight)
             return [("its weights are not quantized", "Set `weight_quant`.")]
-        weight_grid = layer.quant_weight(grid).grid
+        weight_grid = site.weight.grid
         self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=True)
         is_conv = not isinstance(layer, QuantLinear)
         reasons = [input_reason(site), weight_reason(self.weight, needs_one_zero_point=is_conv)]
@@ -46,9 +46,9 @@ class _MatrixHandler(ONNXBaseHandler):
             return [*reasons, _FLOAT_BIAS if bias is not None and layer.bias_quant is None else None]
         assert isinstance(self.weight, Constant)
         scale = grid.scale.detach().reshape(()) * self.weight.scale
-        codes = None if bias is None or layer.bias_quant is None else _bias_codes(layer, grid, scale)
-        reach = steps_of(layer.weight, weight_grid).abs().flatten(1).sum(1) * (grid.max_code - grid.min_code)
-        if (reach + (0 if codes is None else codes.abs())).max() > INT32.max:
+        codes = None if bias is None or layer.bias_quant is None else _bias_codes(layer.bias, bias.grid, scale)
+        low, high = sum_range(weight_grid.steps(layer.weight), grid.min_code, grid.max_code)
+        if (high - low + (0 if codes is None else codes.abs())).max() > INT32.max:
             self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=False)
             return [_OVERFLOW]
         if codes is not None:
@@ -62,12 +62,10 @@ class _MatrixHandler(ONNXBaseHandler):
             self.warn(f"part or all of it runs in float, outside an integer kernel, as {because}.", " ".join(remedies))
 
 
-def _bias_codes(layer: Layer, input_grid: Grid, scale: Tensor) -> Tensor | None:
+def _bias_codes(bias: Any, grid: Grid, scale: Tensor) -> Tensor | None:
     """The bias in steps of the accumulator, if it is a whole number of them."""
-    assert layer.bias is not None
-    grid = layer.quant_bias(input_grid).grid
     ratio = grid.scale.detach().double() / scale.double()
-    return (steps_of(layer.bias, grid) * ratio).long() if bool((ratio == ratio.round()).all()) else None
+    return (grid.steps(bias) * ratio).long() if bool((ratio == ratio.round()).all()) else None
 
 
 class LinearHandler(_MatrixHandler):
@@ -88,11 +86,11 @@ class LinearHandler(_MatrixHandler):
         return y if x.dim() == 2 else y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-class _ConvHandler(_MatrixHandler):
-    _geometry: type[Kernel1dApplHandler] | type[Kernel2dApplHandler]
+class ConvHandler(_MatrixHandler):
+    handled_layer = (QuantConv1d, QuantConv2d)
 
     def prepare_for_export(self, site: Site) -> None:
-        layer, geometry = site.layer, self._geometry
+        layer, geometry = site.layer, Kernel1dApplHandler if site.is_a(QuantConv1d) else Kernel2dApplHandler
         assert isinstance(layer, QuantConv1d | QuantConv2d)
         self.mode, self.pads = layer.padding_mode, geometry.padding(layer)
         self.attributes: dict[str, Any] = {
@@ -112,13 +110,3 @@ class _ConvHandler(_MatrixHandler):
             x = F.pad(x, torch_pads(self.pads), self.mode)
         y = conv(self.input(x), self.weight(), None if self.bias is None else self.bias(), **self.attributes)
         return y if self.has_batch else y.squeeze(0)
-
-
-class Conv1dHandler(_ConvHandler):
-    handled_layer = QuantConv1d
-    _geometry = Kernel1dApplHandler
-
-
-class Conv2dHandler(_ConvHandler):
-    handled_layer = QuantConv2d
-    _geometry = Kernel2dApplHandler

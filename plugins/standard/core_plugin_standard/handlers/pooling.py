@@ -1,49 +1,13 @@
-"""Pools, torch's own layers included: its exporter drops `divisor_override`, and miscounts the windows of `ceil_mode`.
-
-`ceil_mode` is written as padding at the end.
-"""
-
-from typing import Any
+"""Average pools, torch's own too: its exporter drops `divisor_override`, and miscounts the windows of `ceil_mode`."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core.backend import Site
-from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
-from core.backend.onnx.ops import conv, max_pool, torch_pads
-from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantMaxPool1d, QuantMaxPool2d
-
-Geometry = type[Kernel1dApplHandler] | type[Kernel2dApplHandler]
-
-
-class _MaxPoolHandler(ONNXBaseHandler):
-    _geometry: Geometry
-
-    def prepare_for_export(self, site: Site) -> None:
-        self.with_indices = site.layer if site.output_shape is None else None
-        self.window = self._geometry.window(site) if self.with_indices is None else {}
-
-    def symbolic_execution(self, x: Tensor) -> Any:
-        if self.with_indices is not None:
-            return self.with_indices(x)
-        window = self.window
-        kernel, pads = window["kernel_shape"], window["pads"]
-        if x.dim() == len(kernel) + 1:
-            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
-        if any(pad >= size for pad, size in zip(pads, kernel * 2, strict=True)):  # ONNX Runtime refuses such pads
-            x, window = F.pad(x, torch_pads(pads), value=-torch.inf), {**window, "pads": [0] * len(pads)}
-        return max_pool(x, **window)
-
-
-class MaxPool1dHandler(_MaxPoolHandler):
-    handled_layer = (QuantMaxPool1d, nn.MaxPool1d)
-    _geometry = Kernel1dApplHandler
-
-
-class MaxPool2dHandler(_MaxPoolHandler):
-    handled_layer = (QuantMaxPool2d, nn.MaxPool2d)
-    _geometry = Kernel2dApplHandler
+from core.backend.onnx import Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx.ops import conv
+from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d
 
 
 class AvgPool2dHandler(ONNXBaseHandler):

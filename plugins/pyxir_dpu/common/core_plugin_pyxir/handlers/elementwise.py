@@ -5,16 +5,16 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
 from core_plugin_pyxir import placeholders
 from core_plugin_pyxir.arithmetic import LEAKY_SLOPE, NOMINAL_SLOPE
 from core_plugin_pyxir.formats import position_of
 from core_plugin_pyxir.handlers.base import LEAKY_REMEDY, DPUHandler, Stage, clip_stage, lone_relu_stage
 from core_plugin_pyxir.placeholders import annotations
-from core_plugin_pyxir.sites import COPIES, MATRICES, SUMS, functions, is_never_negative, is_one_of, operation, origin
+from core_plugin_pyxir.sites import COPIES, MATRICES, SUMS, is_never_negative, operation, origin
 
-_SOFTMAXES = (nn.Softmax, nn.LogSoftmax, *functions("softmax log_softmax"))
+_SOFTMAXES = (nn.Softmax, nn.LogSoftmax, *torch_functions("softmax log_softmax"))
 
 
 class ElementwiseHandler(DPUHandler):
@@ -49,7 +49,7 @@ class QuantizerHandler(ElementwiseHandler):
 
 
 class ReLUHandler(ElementwiseHandler):
-    handled_layer: ClassVar[Any] = (QuantReLU, nn.ReLU, *functions("relu"))
+    handled_layer: ClassVar[Any] = (QuantReLU, nn.ReLU, *torch_functions("relu"))
     placeholder = placeholders.relu
 
     def prepare_for_export(self, site: Site) -> None:
@@ -60,10 +60,10 @@ class ReLUHandler(ElementwiseHandler):
             return
         self.rounds_inputs = self.at is not None
         source = site.producers[0]
-        while source is not None and source.next is not None and is_one_of(source, COPIES):
+        while source is not None and source.next is not None and source.is_a(*COPIES):
             source = source.producers[0]
         # PyXIR fuses the two, and at one position it makes no difference that the model rounds first.
-        if source is None or not is_one_of(source, (*MATRICES, *SUMS)) or source.next is None:
+        if source is None or not source.is_a(*MATRICES, *SUMS) or source.next is None:
             self.stages.append(lone_relu_stage(site, self.limits))
 
     def symbolic_execution(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -77,7 +77,7 @@ class ActivationHandler(ReLUHandler):
 
     handled_layer = (
         *(QuantHardTanh, QuantSigmoid, QuantTanh, QuantActivation, nn.Hardtanh, nn.LeakyReLU, nn.Sigmoid, nn.Tanh),
-        *(*functions("relu6 hardtanh clamp clip leaky_relu sigmoid tanh"), *_SOFTMAXES),
+        *(*torch_functions("relu6 hardtanh clamp clip leaky_relu sigmoid tanh"), *_SOFTMAXES),
     )
 
     def prepare_for_export(self, site: Site) -> None:
@@ -91,7 +91,7 @@ class ActivationHandler(ReLUHandler):
             self.stages.append(clip_stage(site))
         elif isinstance(function, nn.LeakyReLU):
             self._place_leaky(function.negative_slope)
-        elif isinstance(function, nn.Sigmoid | nn.Tanh) or is_one_of(site, _SOFTMAXES):
+        elif isinstance(function, nn.Sigmoid | nn.Tanh) or site.is_a(*_SOFTMAXES):
             self.stages.append(Stage(site, "the DPU lacks this function", "Keep it at the end, or use a ReLU."))
         else:
             self.error("neither the DPU nor PyXIR has this function.", "Use a ReLU, or a leaky one with slope 0.1.")

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from core.backend import Site
+from core.backend import Site, sum_range
 from core.backend.onnx import Kernel2dApplHandler
 from core.nn import QuantConv2d, QuantLinear
 from core_plugin_pyxir import placeholders
 from core_plugin_pyxir.handlers.base import RoundingHandler, Stage
 from core_plugin_pyxir.limits import ACCUMULATOR_BITS, MAX_CHANNELS, MAX_SHIFT, outside
 from core_plugin_pyxir.placeholders import UNROUNDED, annotations
-from core_plugin_pyxir.sites import is_never_negative, origin
+from core_plugin_pyxir.sites import is_never_negative
 
 _CHANNELS_PER_WORD = 16
 _ZCU102_STRIDE = 4
@@ -27,11 +27,9 @@ class MatrixHandler(RoundingHandler):
     def keep_constants(self, layer: Any) -> None:
         """Call it after `fuse`. It sets `weight`, `bias`, `input` and the attributes `quant`."""
         (self.input,) = self.input_positions()
-        source = origin(self.site.producers[0])
-        grid = None if source is None else source.output_grid
-        weight = None if layer.weight_quant is None else layer.quant_weight(grid)
+        weight = None if layer.weight_quant is None else self.site.weight
         has_bias = layer.bias is not None
-        bias = layer.quant_bias(grid) if has_bias and layer.bias_quant is not None else None
+        bias = None if layer.bias_quant is None else self.site.bias
         weights = self.position(None if weight is None else weight.grid, "weight", is_activation=False)
         biases = self.position(None if bias is None else bias.grid, "bias", is_activation=False) if has_bias else None
         self.register_buffer("weight", None if weight is None else weight.value.detach().contiguous())
@@ -47,13 +45,12 @@ class MatrixHandler(RoundingHandler):
                 )
         if weight is not None:
             self._check_sums(
-                weight.codes().flatten(1), 0 if bias is None else bias.value * 2.0 ** (self.input + weights)
+                weight.grid.steps(layer.weight), 0 if bias is None else bias.value * 2.0 ** (self.input + weights)
             )
 
     def _check_sums(self, codes: Tensor, bias: Tensor | int) -> None:
-        lowest = 0 if is_never_negative(self.site.producers[0]) else -128
-        up, down = codes.clamp(min=0).sum(1), codes.clamp(max=0).sum(1)
-        largest = max((127 * up + lowest * down + bias).max(), -(lowest * up + 127 * down + bias).min())
+        low, high = sum_range(codes, 0 if is_never_negative(self.site.producers[0]) else -128, 127)
+        largest = max((high + bias).max(), -(low + bias).min())
         if largest > 1 << (ACCUMULATOR_BITS - 1):
             self.warn(
                 f"on the worst input its sums pass {ACCUMULATOR_BITS} bits. The DPU's accumulator may be no wider, and "

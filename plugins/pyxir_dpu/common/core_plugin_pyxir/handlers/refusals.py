@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from core.backend import Site
+from core.backend import Site, torch_functions
 from core.nn import (
     HadamardClassifier,
     QuantConv1d,
@@ -15,10 +15,9 @@ from core.nn import (
     QuantUpsample,
 )
 from core_plugin_pyxir.handlers.base import DPUHandler
-from core_plugin_pyxir.sites import functions, is_one_of
 
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
-    (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, *functions("batch_norm")): (
+    (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, *torch_functions("batch_norm")): (
         "a batch norm has no integer form of its own on the DPU.",
         "`core.quantize` folds one that alone reads a convolution, if that shares its weights with no other layer.",
     ),
@@ -30,7 +29,7 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
         "this target does not know the DPU's limits for a transposed convolution, so it cannot vouch for the result.",
         "End the model before it, and compute the rest on the CPU.",
     ),
-    (QuantUpsample, nn.Upsample, *functions("interpolate")): (
+    (QuantUpsample, nn.Upsample, *torch_functions("interpolate")): (
         "PyXIR leaves a Resize on the CPU, and with it all that follows.",
         "End the model before it, and compute the rest on the CPU.",
     ),
@@ -43,11 +42,13 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
         "Use a QuantLinear with 8-bit weights, and copy this layer's `weight` into it.",
     ),
     (nn.Conv2d, nn.Linear): ("its weights are not quantized.", "Use `QuantConv2d` or `QuantLinear`."),
-    (nn.ConstantPad2d, nn.ReflectionPad2d, nn.ReplicationPad2d, *functions("pad")): (
+    (nn.ConstantPad2d, nn.ReflectionPad2d, nn.ReplicationPad2d, *torch_functions("pad")): (
         "the DPU pads only as part of a convolution or a pool, and only with zeros.",
         "Use the `padding` of the layer after it.",
     ),
-    functions("sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__"): (
+    torch_functions(
+        "sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__"
+    ): (
         "the DPU has no subtraction, product or division of tensors.",
         "Fold a constant into a convolution, or do this outside the model, as for the normalization of the input.",
     ),
@@ -59,7 +60,7 @@ class RefusalHandler(DPUHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         if any(constant is None for constant in site.constants):
-            self.error(*next(refusal for kinds, refusal in _REFUSALS.items() if is_one_of(site, kinds)))
+            self.error(*next(refusal for kinds, refusal in _REFUSALS.items() if site.is_a(*kinds)))
 
     def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
         """Only work on constants gets here."""

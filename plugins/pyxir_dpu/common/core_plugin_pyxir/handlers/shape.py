@@ -7,7 +7,7 @@ from torch import Tensor
 from core.backend import Site
 from core_plugin_pyxir import placeholders
 from core_plugin_pyxir.handlers.base import DPUHandler, Stage
-from core_plugin_pyxir.sites import RESHAPES, TRANSPOSES, is_one_of
+from core_plugin_pyxir.sites import RESHAPES, TRANSPOSES
 
 
 class ShapeHandler(DPUHandler):
@@ -16,7 +16,7 @@ class ShapeHandler(DPUHandler):
     handled_layer = (*RESHAPES, *TRANSPOSES)
 
     def prepare_for_export(self, site: Site) -> None:
-        self.only_moves, self.transposes = True, is_one_of(site, TRANSPOSES)
+        self.only_moves, self.transposes = True, site.is_a(*TRANSPOSES)
         self.before, self.after = site.input_shapes[0], tuple(site.output_shape or ())
         if self.transposes or self.before != self.after:
             self.stages.append(Stage(site, "the DPU changes no shapes", "Do this after the last convolution.", True))

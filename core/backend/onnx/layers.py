@@ -1,4 +1,4 @@
-"""Writes upsampling so that every consumer picks the pixels that torch does."""
+"""Handlers for layers without weights, which most ONNX targets write alike."""
 
 from typing import Any
 
@@ -6,10 +6,47 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from core.backend.onnx.handlers import ONNXBaseHandler
+from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx.ops import max_pool, torch_pads
 from core.graph.signatures import named_arguments
 from core.graph.sites.site import Site
-from core.nn import QuantUpsample
+from core.nn import QuantCat, QuantDropout, QuantEltwiseAdd, QuantMaxPool1d, QuantMaxPool2d, QuantUpsample
+
+
+class PlainHandler(ONNXBaseHandler):
+    """Writes an Add, a Concat, or nothing for a dropout. These layers' quantizers are sites of their own."""
+
+    handled_layer = (QuantEltwiseAdd, QuantCat, QuantDropout)
+
+    def prepare_for_export(self, site: Site) -> None:
+        pass
+
+    def symbolic_execution(self, x: Any, other: Any = None) -> Any:
+        if isinstance(layer := self.site.layer, QuantCat):
+            return torch.cat(list(x), layer.dim if other is None else other)
+        return x if other is None else x + other
+
+
+class MaxPoolHandler(ONNXBaseHandler):
+    """Writes a MaxPool with the attributes in `window`. torch's exporter would miscount the windows of `ceil_mode`."""
+
+    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        self.with_indices = site.layer if site.output_shape is None else None
+        geometry = Kernel1dApplHandler if isinstance(site.layer, nn.MaxPool1d) else Kernel2dApplHandler
+        self.window = geometry.window(site) if self.with_indices is None else {}
+
+    def symbolic_execution(self, x: Tensor) -> Any:
+        if self.with_indices is not None:
+            return self.with_indices(x)
+        window = self.window
+        kernel, pads = window["kernel_shape"], window["pads"]
+        if x.dim() == len(kernel) + 1:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if any(pad >= size for pad, size in zip(pads, kernel * 2, strict=True)):  # ONNX Runtime refuses such pads
+            x, window = F.pad(x, torch_pads(pads), value=-torch.inf), window | {"pads": [0] * len(pads)}
+        return max_pool(x, **window)
 
 
 class UpsampleHandler(ONNXBaseHandler):

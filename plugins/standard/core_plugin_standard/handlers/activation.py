@@ -1,17 +1,11 @@
-"""Activations, add, cat and dropout."""
+"""Activations and their quantizers."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor, nn
 
 from core.backend import Site
-from core.backend.onnx import NoOpHandler, ONNXBaseHandler
+from core.backend.onnx import ONNXBaseHandler
 from core.nn import (
     QuantActivation,
-    QuantCat,
-    QuantDropout,
-    QuantEltwiseAdd,
     QuantHardTanh,
     QuantIdentity,
     QuantReLU,
@@ -37,28 +31,3 @@ class ActivationHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Tensor) -> Tensor:
         result: Tensor = self.quantizer(self.spelled(self.layer.activate(x)))
         return result
-
-
-class AddHandler(ONNXBaseHandler):
-    handled_layer = QuantEltwiseAdd
-
-    def prepare_for_export(self, site: Site) -> None:
-        pass
-
-    def symbolic_execution(self, a: Tensor, b: Tensor) -> Tensor:
-        return a + b
-
-
-class CatHandler(ONNXBaseHandler):
-    handled_layer = QuantCat
-
-    def prepare_for_export(self, site: Site) -> None:
-        assert isinstance(site.layer, QuantCat)
-        self.dim = site.layer.dim
-
-    def symbolic_execution(self, tensors: Sequence[Tensor], dim: int | None = None) -> Tensor:
-        return torch.cat(list(tensors), self.dim if dim is None else dim)
-
-
-class DropoutHandler(NoOpHandler):
-    handled_layer = QuantDropout
