@@ -4,7 +4,7 @@ DEMO := .venvs/demo
 TOX := .venvs/tox
 SOURCES := $(shell find core plugins -name '*.py' -o -name pyproject.toml) pyproject.toml constraints.txt
 
-.PHONY: demo test test-extra docs dist clean
+.PHONY: demo test test-tools test-all test-extra docs dist clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
@@ -13,9 +13,15 @@ demo: $(DEMO)/installed
 test: $(TOX)/installed
 	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX_ARGS)
 
-# These need git, qemu-x86_64 on an x86-64 machine, and several GB of downloads.
-test-extra: dist
-	$(TOX)/bin/tox run -e conformance,hard-cases,torch-oldest,torch-newest,git-install,dpu-alone,no-vnni,models
+# Adds what needs git, and qemu-x86_64 on an x86-64 machine.
+test-tools: test dist
+	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e no-vnni,git-install,dpu-alone
+
+# Adds several GB of downloads.
+test-all: test-tools
+	$(TOX)/bin/tox run -e torch-oldest,torch-newest,models
+
+test-extra: test-all
 
 # The manual, in site/. The API reference imports the packages, which the lint environment has.
 docs: $(TOX)/installed

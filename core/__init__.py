@@ -72,14 +72,8 @@ __all__ = [
 
 # What training does not need is loaded on first use.
 _PACKAGES = ("backend", "graph", "ptq", "testing")
-_HOMES = {
-    "Artifact": "backend.artifact",
-    "BitWidthLoss": "workflow.bit_loss",
-    "Problem": "backend.report",
-    "Report": "backend.report",
-    "Verification": "backend.verification",
-    "calibrate": "ptq",
-}
+_HOMES = {"Artifact": "backend.artifact", "Problem": "backend.report", "Report": "backend.report"}
+_HOMES |= {"Verification": "backend.verification", "BitWidthLoss": "workflow.bit_loss", "calibrate": "ptq"}
 
 if not TYPE_CHECKING:  # a type checker would take any name for valid
 

@@ -31,6 +31,5 @@ def as_html(header: Sequence[str], rows: Rows, numeric: Collection[int] = ()) ->
         pairs = zip(sides, map(html.escape, cells), strict=True)
         return "<tr>" + "".join(f'<{tag} style="text-align:{side}">{text}</{tag}>' for side, text in pairs) + "</tr>"
 
-    return (
-        f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
-    )
+    body = "".join(line("td", row) for row in rows)
+    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"

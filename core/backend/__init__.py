@@ -1,7 +1,7 @@
 """What a target is built from. `core.backend.onnx` adds what ONNX targets share."""
 
 from core.backend.handler import BaseHandler
-from core.backend.hooks import hookimpl
+from core.backend.hooks import hookimpl, hooks_for
 from core.backend.lowered import LoweredModel
 from core.backend.manager import BaseManager
 from core.backend.placeholders import placeholder
@@ -17,6 +17,7 @@ __all__ = [
     "Recipe",
     "Site",
     "hookimpl",
+    "hooks_for",
     "placeholder",
     "sum_range",
     "torch_functions",

@@ -13,7 +13,7 @@ from core.backend.lowered import LoweredModel
 from core.backend.registry import Registry
 from core.backend.report import Report
 from core.backend.steps import serialized
-from core.backend.verification.outputs import Verification, verify_file
+from core.backend.verification.outputs import Batches, Verification, verify_file
 from core.errors import ConfigError, CoreError, VerificationError
 from core.graph.inputs import Inputs, Tree, each_batch
 from core.graph.isolation import eval_copy, isolated
@@ -83,23 +83,20 @@ class Artifact:
         found = self._manager.inspect(self.model, tensors, keys)
         if found is None:
             return self._lowered.inspect(*[x.clone() for x in tensors])[1]
-        return self._lowered._decoded({key: _as_tensor(value) for key, value in found.items()})
+        found = dict(found)  # so that each array is freed as it is copied
+        return self._lowered._decoded({key: _as_tensor(found.pop(key)) for key in list(found)})
 
-    def _verify(
-        self, prepared: Prepared, batches: Iterable[Inputs], drawn: Iterable[Inputs], description: str
-    ) -> Verification:
+    def _verify(self, prepared: Prepared, batches: Batches, drawn: Batches, description: str) -> Verification:
         return verify_file(prepared, batches, drawn, self._run, self._inspect, self._manager.executor, description)
 
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
         with isolated():
             copy = eval_copy(model)
-            prepared = prepare(
-                copy, self._example, Registry(type(self._manager)).handled_classes, self._manager.single_sample
-            )
+            handled = Registry(type(self._manager)).handled_classes
+            prepared = prepare(copy, self._example, handled, self._manager.single_sample)
             each = map(functools.partial(Inputs.of_batch, copy), each_batch(batches))
-            result = self._verify(
-                prepared, (part for inputs in each for part in self._fitted(inputs)), (), "the given batches"
-            )
+            parts = (part for inputs in each for part in self._fitted(inputs))
+            result = self._verify(prepared, parts, (), "the given batches")
         if not result.samples:
             raise ConfigError("there is no data to verify on.", "Pass at least one batch with samples in it.")
         return result

@@ -59,9 +59,8 @@ def _load_each() -> Iterator[Plugin]:
     """Each plugin gets a pluggy manager of its own, so that a broken one stops no other."""
     import importlib_metadata
 
-    for entry in sorted(
-        importlib_metadata.entry_points(group=hooks.ENTRY_POINT_GROUP), key=lambda e: (e.name, e.value)
-    ):
+    entries = importlib_metadata.entry_points(group=hooks.ENTRY_POINT_GROUP)
+    for entry in sorted(entries, key=lambda each: (each.name, each.value)):
         distribution = entry.dist.name if entry.dist else entry.module
         if unmet := _unmet_core_version(entry.dist):
             remedy = f"Install a core-quant that fits, or another release of {distribution}."

@@ -62,9 +62,8 @@ class BaseHandler(nn.Module, ABC):
         """Takes over `site`, which must be the `next` of the last site that this handler computes."""
         if self.last_site.next is not site or sum(constant is None for constant in site.constants) != 1:
             cause = f"{type(self).__name__} cannot absorb {site!r}: it is not the only reader, or has other inputs."
-            raise PluginError(
-                cause, "Absorb only `site.next`, if all its other arguments are constants.", self.site.name
-            )
+            remedy = "Absorb only `site.next`, if all its other arguments are constants."
+            raise PluginError(cause, remedy, self.site.name)
         self.absorbed.append(site)
 
     @property

@@ -30,3 +30,13 @@ def core_placeholders(target: str) -> Sequence[Any] | None:
 @hookspec
 def core_transforms(target: str) -> Sequence[Any] | None:
     """Transforms to run on what `target` has written."""
+
+
+def hooks_for(*managers: Any) -> tuple[Any, ...]:
+    """`core_managers`, `core_handlers`, `core_placeholders` and `core_transforms` for a plugin with these targets."""
+
+    def listing(name: str) -> Any:
+        return lambda target: [x for each in managers if each.name == target for x in getattr(each, name, ())]
+
+    lists = map(listing, ("handlers", "placeholders", "model_transforms"))
+    return tuple(map(hookimpl, (lambda: list(managers), *lists)))

@@ -77,11 +77,8 @@ class BaseManager(ABC):
     def serialize(self, model: Any) -> bytes | str:
         """The content of the file. Override it and `deserialize`, unless `write` returns bytes or text."""
         if not isinstance(model, bytes | str):
-            raise PluginError(
-                f"a {type(model).__name__} cannot be saved.",
-                "Override `serialize` and `deserialize`.",
-                type(self).__name__,
-            )
+            cause = f"a {type(model).__name__} cannot be saved."
+            raise PluginError(cause, "Override `serialize` and `deserialize`.", type(self).__name__)
         return model
 
     def deserialize(self, content: bytes) -> Any:

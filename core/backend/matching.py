@@ -9,6 +9,7 @@ from core.backend.handler import AsIsHandler, BaseHandler
 from core.backend.registry import Registry
 from core.backend.report import Problem
 from core.errors import CoreError, PluginError
+from core.graph.isolation import unshared
 from core.graph.leaves import overrides_forward
 from core.graph.recording.execution import execute
 from core.graph.recording.replay import scrambled
@@ -31,10 +32,11 @@ def match_handlers(
     absorbed: set[Site] = set()
     by_site: dict[Site, list[Problem]] = {}
     for node, site in prepared.sites.items():
-        site._held = layer_tensors(site)  # so that the weight is quantized once
-        problems += _bias_problems(site)
-        found = None if site in absorbed else _prepared_handler(site, manager, registry)
-        site._held = None
+        with unshared(site.layer):  # a handler may write to its layer
+            site._held = layer_tensors(site)  # so that the weight is quantized once
+            problems += _bias_problems(site)
+            found = None if site in absorbed else _prepared_handler(site, manager, registry)
+            site._held = None
         if isinstance(found, Problem):
             by_site[site] = [found]
         elif found is not None:

@@ -54,7 +54,9 @@ class Pipeline:
         if path is not None:
             require_writable(path)
         with isolated():
-            prepared, lowered, report = self._lower_or_raise(model, example)
+            prepared, lowered, report = self._lower_or_raise(
+                model, example, may_share=verify
+            )  # then read back from bytes
             artifact = self._build(prepared, lowered, report, verify)
         # Warnings about speed stay in the report. These are about what the file takes and gives.
         noisy = noise_warnings(artifact.verification) if artifact.verification else []
@@ -77,7 +79,7 @@ class Pipeline:
 
     def jit_trace(self, model: nn.Module, example: Any) -> Any:
         with isolated(), warnings.catch_warnings():
-            prepared, lowered, _ = self._lower_or_raise(model, example)
+            prepared, lowered, _ = self._lower_or_raise(model, example, may_share=False)
             for site in prepared.sites.values():
                 if site.layer is not None:  # one that a handler calls through its site becomes a constant
                     site.layer.requires_grad_(False)
@@ -93,15 +95,14 @@ class Pipeline:
         """The lowered model is None if the report holds an error."""
         prepared = self._prepare(copy, example, provisional, replayed)
         handlers, problems = match_handlers(prepared, self.manager, self.registry)
-        report = Report(
-            self.manager.name, [*self._shape_warnings(prepared), *self._debug_warnings(prepared), *problems]
-        )
+        cautions = *self._shape_warnings(prepared), *self._debug_warnings(prepared)
+        report = Report(self.manager.name, [*cautions, *problems])
         dynamic = self.manager.dynamic_batch and prepared.batch_obstacle is None
         return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic) if report.ok else None, report
 
-    def _lower_or_raise(self, model: nn.Module, example: Any) -> tuple[Prepared, LoweredModel, Report]:
+    def _lower_or_raise(self, model: nn.Module, example: Any, may_share: bool) -> tuple[Prepared, LoweredModel, Report]:
         try:
-            copy, found = copy_with_example(model, example)
+            copy, found = copy_with_example(model, example, may_share)
         except ConfigError:
             if example is None:  # a model that never ran lacks scales as well as a shape, and that matters more
                 require_calibration(unwrap(model))

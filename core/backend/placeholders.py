@@ -40,15 +40,13 @@ class Placeholder:
         with private("untraced")():  # the body gives the shape and the type, and stays out of the graph
             result = self.body(*args, **kwargs)
         inputs, attributes = self.split(args, kwargs)
-        return torch.onnx.ops.symbolic(
-            f"{self.domain}::{self.op_type}",
-            inputs,
-            attributes,
-            dtype=result.dtype,
-            shape=result.shape,
-            version=self.version if self.domain else None,
-            metadata_props={PLACEHOLDER_MARK: "1"},
-        )
+        options: dict[str, Any] = {
+            "dtype": result.dtype,
+            "shape": result.shape,
+            "metadata_props": {PLACEHOLDER_MARK: "1"},
+        }
+        name, version = f"{self.domain}::{self.op_type}", self.version if self.domain else None
+        return torch.onnx.ops.symbolic(name, inputs, attributes, version=version, **options)
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Tensor | None], dict[str, Any]]:
         """The node's inputs, and its attributes with their defaults. An attribute of None is left out."""
@@ -70,9 +68,8 @@ class Placeholder:
             inputs.pop()
         if any(isinstance(value, Tensor) for value in attributes.values()):
             remedy = "Make it a positional argument, or pass `.tolist()`."
-            raise PluginError(
-                "a placeholder's keyword is a tensor, but attributes are plain values.", remedy, self.op_type
-            )
+            cause = "a placeholder's keyword is a tensor, but attributes are plain values."
+            raise PluginError(cause, remedy, self.op_type)
         return inputs, {name: value for name, value in attributes.items() if value is not None}
 
 

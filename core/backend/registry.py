@@ -62,13 +62,8 @@ class Registry:
         for candidate in candidates:
             rivals = self._handlers.get(candidate, {})
             # Within one distribution, a handler replaces the one that it subclasses.
-            left = {
-                handler: origin
-                for handler, origin in rivals.items()
-                if not any(
-                    other is not handler and issubclass(other, handler) and by == origin for other, by in rivals.items()
-                )
-            }
+            replaced = {(base, origin) for handler, origin in rivals.items() for base in handler.__mro__[1:]}
+            left = {handler: origin for handler, origin in rivals.items() if (handler, origin) not in replaced}
             if len(left) > 1:
                 names = " and ".join(f"{handler.__name__} from {origin}" for handler, origin in left.items())
                 remedy = "Uninstall one of them, or let one handle a subclass of the layer."

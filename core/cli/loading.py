@@ -24,9 +24,8 @@ def built(name: str) -> nn.Module:
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
         where = "".join(f" ({Path(frame.filename).name}:{frame.lineno})" for frame in frames[-1:])
-        raise ConfigError(
-            f"the model cannot be built: {type(error).__name__}: {error}{where}.", remedy, name
-        ) from error
+        cause = f"the model cannot be built: {type(error).__name__}: {error}{where}."
+        raise ConfigError(cause, remedy, name) from error
     if not isinstance(model, nn.Module):
         raise ConfigError(f"it gave a {type(model).__name__}.", remedy, name)
     return model

@@ -1,37 +1,11 @@
 """Pure tensor functions. Every name is also in its submodule."""
 
+# ruff: noqa: F403, F405
 from core.function import autograd_ste_ops, ops, ops_ste, shape
-from core.function.autograd_ste_ops import (
-    abs_binary_sign_grad_impl,
-    binary_sign_ste_impl,
-    ceil_ste_impl,
-    floor_ste_impl,
-    round_ste_impl,
-    round_to_zero_ste_impl,
-    scalar_clamp_min_ste_impl,
-    scalar_clamp_ste_impl,
-    tensor_clamp_ste_impl,
-    ternary_sign_ste_impl,
-)
-from core.function.ops import binary_sign, identity, max_int, min_int, round_to_zero, tensor_clamp, tensor_clamp_
-from core.function.ops_ste import (
-    abs_binary_sign_grad,
-    binary_sign_ste,
-    ceil_ste,
-    floor_ste,
-    round_ste,
-    round_to_zero_ste,
-    scalar_clamp_min_ste,
-    scalar_clamp_ste,
-    tensor_clamp_ste,
-    ternary_sign_ste,
-)
-from core.function.shape import (
-    over_batch_over_output_channels,
-    over_batch_over_tensor,
-    over_output_channels,
-    over_tensor,
-)
+from core.function.autograd_ste_ops import *
+from core.function.ops import *
+from core.function.ops_ste import *
+from core.function.shape import *
 
 __all__ = [
     "abs_binary_sign_grad",

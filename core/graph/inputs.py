@@ -81,9 +81,8 @@ class Inputs:
         try:
             arguments = dict(signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
-            remedy = (
-                f"Pass a tensor, a tuple of arguments or a dict of keywords for ({', '.join(signature.parameters)})."
-            )
+            names = ", ".join(signature.parameters)
+            remedy = f"Pass a tensor, a tuple of arguments or a dict of keywords for ({names})."
             raise ConfigError(f"the input does not fit `forward`: {error}.", remedy, name) from None
         for parameter in signature.parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:

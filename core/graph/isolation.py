@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import ctypes
 import logging
+import platform
 import random
 import warnings
 from collections import OrderedDict
@@ -13,15 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from core._torch import Conv
+from core._torch import Conv, comes_from
 from core.errors import ConfigError
 from core.graph.closures import Rebinder
 from core.graph.inputs import unwrap
+from core.nn.weighted import without_autocast
 from core.quant.distributed import require_whole
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import exact, is_quant_tensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_LARGE = 1 << 20  # bytes
 
 
 @contextlib.contextmanager
@@ -29,9 +33,8 @@ def isolated() -> Iterator[None]:
     """Restores the random states on exit, and sets aside the caller's gradient, inference and autocast modes."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():  # noqa: SIM117
-            with torch.autocast("cpu", enabled=False):
-                yield
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad(), without_autocast("cpu"):
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -67,11 +70,37 @@ def discarding(copied: nn.Module) -> Iterator[None]:
                 parameter.data = torch.empty(0, dtype=parameter.dtype)
 
 
+def has_own_code(model: nn.Module) -> bool:
+    """Whether a call runs anything but a recorded graph, the core's layers and torch's."""
+    hooked = (each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in model.modules())
+    ours = (comes_from(type(each), "core", "torch.nn") or "_origins" in vars(each) for each in model.modules())
+    return any(hooked) or not all(ours)
+
+
+@contextlib.contextmanager
+def unshared(layer: nn.Module | None) -> Iterator[None]:
+    """Gives a copied layer weights of its own. Afterwards, those that have not changed are shared again."""
+    before = [(x, x.data) for x in layer.parameters(False)] if isinstance(layer, nn.Linear | Conv) else []
+    for parameter, data in before:
+        parameter.data = data.clone()
+    yield
+    for parameter, data in before:
+        parameter.data = data if torch.equal(parameter, data) else parameter.data
+    if sum(data.nbytes for _, data in before) > _LARGE:
+        release_memory()
+
+
+def release_memory() -> None:
+    """glibc keeps the gaps that large tensors leave, and seldom fits another into them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
     """A deep copy that shares nothing with the model, not even through a closure.
 
     With `shares_weights`, its convolutions and linear layers share the memory of theirs. That is only for a model that
-    the core has made or copied itself.
+    the core has made or copied itself, or that has no code of its own.
     """
     model = unwrap(model)
     require_whole(model)
@@ -80,7 +109,7 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
     tensors = [*map(exact, held), *[leaf.scale for leaf in held if is_quant_tensor(leaf)]]
     memo: dict[int, Any] = {id(x): x.detach().clone() for x in tensors if isinstance(x, Tensor) and not x.is_leaf}
     if shares_weights:
-        memo |= {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in _read_only_weights(model)}
+        memo |= {id(x): nn.Parameter(x.data, x.requires_grad) for x in _read_only_weights(model)}
     functions = Rebinder(held, memo)
     try:
         with torch.inference_mode(False):
@@ -98,9 +127,8 @@ def _read_only_weights(model: nn.Module) -> list[nn.Parameter]:
     nodes = model.graph.find_nodes(op="get_attr") if isinstance(model, fx.GraphModule) else []
     read = {node.target for node in nodes}
     exposed = {id(x) for name, x in model.named_parameters(remove_duplicate=False) if name in read}
-    exposed |= {
-        id(x) for each in model.modules() if not isinstance(each, nn.Linear | Conv) for x in each.parameters(False)
-    }
+    others = [each for each in model.modules() if not isinstance(each, nn.Linear | Conv)]
+    exposed |= {id(x) for each in others for x in each.parameters(False)}
     return [x for x in model.parameters() if type(x) is nn.Parameter and id(x) not in exposed]
 
 

@@ -85,23 +85,17 @@ class TracedModule(_Indexed, fx.GraphModule):
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise ConfigError(
-                f"{error}. It takes the arguments that it was traced with: ({', '.join(signature.parameters)}).",
-                "Trace or quantize the original model again, with all the arguments that you need in `example`.",
-                type(self).__name__,
-            ) from None
+            cause = f"{error}. It takes the arguments that it was traced with: ({', '.join(signature.parameters)})."
+            remedy = "Trace or quantize the original model again, with all the arguments that you need in `example`."
+            raise ConfigError(cause, remedy, type(self).__name__) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         attributes = {name: value for name, value in vars(self).items() if name not in _OWN and name != "_origins"}
         attributes["_constants"] = [*map(_by_name, attributes.get("_constants", ()))]
-        nodes = [
-            (
-                *(node.op, node.name, _by_name(node.target)),
-                map_leaves(lambda x: _Result(x.name) if isinstance(x, fx.Node) else x, (node.args, node.kwargs)),
-                origin_of(node),
-            )
-            for node in self.graph.nodes
-        ]
+        nodes = []
+        for node in self.graph.nodes:
+            call = map_leaves(lambda x: _Result(x.name) if isinstance(x, fx.Node) else x, (node.args, node.kwargs))
+            nodes.append((node.op, node.name, _by_name(node.target), call, origin_of(node)))
         return _blank, (GRAPH_VERSION, type(self).__name__), (attributes, nodes)
 
     def __setstate__(self, state: Any) -> None:
@@ -113,10 +107,9 @@ class TracedModule(_Indexed, fx.GraphModule):
             made[name] = annotate(graph.create_node(op, _found(target), args, kwargs, name=name), **origin)
         self.graph = graph
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         _, arguments, state = self.__reduce__()
-        result: Self = _blank(*arguments)  # type: ignore[assignment]
-        memo[id(self)] = result
+        result: Any = memo.setdefault(id(self), _blank(*arguments))
         result.__setstate__(copy.deepcopy(state, memo))
         return result
 

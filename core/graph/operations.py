@@ -27,15 +27,8 @@ def _pool(layer: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
 
 
 # By the functions' names: what makes their layer from the arguments after the first.
-_LAYERS: dict[str, Callable[..., nn.Module | None]] = {
-    "relu": nn.ReLU,
-    "relu6": nn.ReLU6,
-    "leaky_relu": nn.LeakyReLU,
-    "hardtanh": nn.Hardtanh,
-    "clamp clip clamp_min": _clamp,
-    "sigmoid": nn.Sigmoid,
-    "tanh": nn.Tanh,
-}
+_LAYERS: dict[str, Callable[..., nn.Module | None]] = {"relu": nn.ReLU, "relu6": nn.ReLU6, "leaky_relu": nn.LeakyReLU}
+_LAYERS |= {"hardtanh": nn.Hardtanh, "clamp clip clamp_min": _clamp, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 for _kind in ("Max", "Avg"):
     for _dims in (1, 2):
         _LAYERS[f"{_kind.lower()}_pool{_dims}d"] = _pool(getattr(nn, f"{_kind}Pool{_dims}d"))

@@ -20,10 +20,8 @@ def expect(left: Any, comparison: str, right: Any, outcome: bool, line: str, wai
     """A guard: the model made this comparison, and the graph holds only what it did after this outcome."""
     if not waived and getattr(operator, comparison)(left, right) != outcome:
         test = f"{left!r} {_SYMBOLS[comparison]} {right!r}"
-        raise GuardError(
-            f"the model goes another way on this input than on the example: `{test}` is {not outcome} ({line}).",
-            _TRACE_AGAIN,
-        )
+        cause = f"the model goes another way on this input than on the example: `{test}` is {not outcome} ({line})."
+        raise GuardError(cause, _TRACE_AGAIN)
 
 
 def expect_size(x: Tensor, name: str, dim: int, size: int, line: str) -> None:
@@ -39,9 +37,8 @@ def expect_size(x: Tensor, name: str, dim: int, size: int, line: str) -> None:
 def expect_tensor(x: Any, name: str, rank: int) -> None:
     if not isinstance(x, Tensor) or x.dim() != rank:
         given = f"{x.dim()} dimensions" if isinstance(x, Tensor) else repr(x) if x is None else f"a {type(x).__name__}"
-        raise GuardError(
-            f"the model was traced with a tensor of {rank} dimensions, but got {given}.", _TRACE_AGAIN, name
-        )
+        cause = f"the model was traced with a tensor of {rank} dimensions, but got {given}."
+        raise GuardError(cause, _TRACE_AGAIN, name)
 
 
 def expect_constant(given: Any, name: str, value: Any) -> None:

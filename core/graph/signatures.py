@@ -37,9 +37,7 @@ def get_nn_functional_overrides() -> Table:
     return _within(F)
 
 
-def named_arguments(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any] | None:
+def named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
     """The arguments that a call was given, by name. None if it is an overload that torch does not list."""
     code = getattr(function, "__code__", None)
     states_its_own = code is not None and code.co_argcount > 0  # some take `*args` and hand them on

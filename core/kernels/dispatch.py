@@ -42,24 +42,17 @@ def _chosen(setting: str) -> ModuleType | None:
 
 
 def fake_quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    low: int,
-    high: int,
-    rounding: str,
-    clip_gradient: bool,
-    relu: bool = False,
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, mode: str, clips: bool, relu: bool = False
 ) -> Tensor:
     """`(clamp(round(x / scale) + zero_point, low, high) - zero_point) * scale`.
 
-    The gradient passes straight through the rounding, and through the clamp too unless `clip_gradient`. The scale's
+    The gradient passes straight through the rounding, and through the clamp too unless `clips`. The scale's
     gradient is that of learned step size quantization: the rounding error inside the range, the bound outside it.
-    With `relu`, which needs `clip_gradient`, a ReLU comes first.
+    With `relu`, which needs `clips`, a ReLU comes first.
     """
     native = native_for(x, scale) if zero_point is None else native_for(x, scale, zero_point)
     path = native if native is not None and native.takes(x, scale, zero_point) else portable
-    result: Tensor = path.fake_quantize(x, scale, zero_point, low, high, rounding, clip_gradient, relu)
+    result: Tensor = path.fake_quantize(x, scale, zero_point, low, high, mode, clips, relu)
     return result
 
 

@@ -29,23 +29,16 @@ def is_readable(x: Tensor) -> bool:
 
 
 def fake_quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    low: int,
-    high: int,
-    rounding: str,
-    clip_gradient: bool,
-    relu: bool,
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, mode: str, clips: bool, relu: bool
 ) -> Tensor:
     # Moving the bounds, not the values, keeps a large zero point from costing precision.
     offset: Any = 0.0 if zero_point is None else zero_point.detach().to(x.dtype)
     bounds = float(low) - offset, float(high) - offset
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
-        keeps = clip_gradient or scale.requires_grad
-        result: Tensor = _FakeQuantize.apply(x, scale, *bounds, rounding, clip_gradient, relu, keeps)
+        keeps = clips or scale.requires_grad
+        result: Tensor = _FakeQuantize.apply(x, scale, *bounds, mode, clips, relu, keeps)
         return result
-    return _scaled(_clamped(ROUNDING[rounding](_in_steps(x, scale, relu)), *bounds), scale)
+    return _scaled(_clamped(ROUNDING[mode](_in_steps(x, scale, relu)), *bounds), scale)
 
 
 def fake_binarize(x: Tensor, scale: Tensor, clip_gradient: bool) -> Tensor:
@@ -74,7 +67,7 @@ def _above(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
 
 
 def quantize_backward(
-    grad: Tensor, residual: Tensor, low: Any, high: Any, scale_shape: Any | None
+    grad: Tensor, residual: Tensor, low: Any, high: Any, scale_shape: Any
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of the values inside the range and, if there is a `scale_shape`, that of the scale."""
     steps = residual.to(grad.dtype)

@@ -7,7 +7,7 @@ import attrs
 from torch import Tensor, nn
 
 from core._options import is_real, require, strict_options
-from core.nn.layer import Quant, QuantLayer, Value
+from core.nn.layer import Quant, QuantLayer, Value, layer_options
 from core.nn.weighted import INT8
 from core.quant import Quantizer
 from core.quant.format import Role
@@ -96,8 +96,7 @@ class QuantHardTanh(ActivationLayer, nn.Hardtanh):  # type: ignore[misc]
     ) -> None:
         require(is_real(min_val), self, "min_val", min_val, "a finite number")
         require(is_real(max_val) and max_val > min_val, self, "max_val", max_val, "a finite number above `min_val`")
-        options: dict[str, Any] = {"return_quant_tensor": return_quant_tensor, "channels": channels}
-        super().__init__(min_val, max_val, input_quant=input_quant, **options)
+        super().__init__(min_val, max_val, **layer_options(locals()))
         self._set_quantizer("act_quant", act_quant)
 
 
@@ -114,9 +113,8 @@ class QuantActivation(ActivationLayer):
         return_quant_tensor: bool = False,
         channels: int | None = None,
     ) -> None:
-        require(
-            callable(module) and not isinstance(module, type), self, "module", module, "an instance, as `nn.GELU()`"
-        )
+        is_instance = callable(module) and not isinstance(module, type)
+        require(is_instance, self, "module", module, "an instance, as `nn.GELU()`")
         super().__init__(return_quant_tensor=return_quant_tensor, channels=channels)
         self.module = module
         self._set_quantizer("input_quant", input_quant)

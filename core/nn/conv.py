@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from core._options import strict_options
 from core._torch import conv_forward
-from core.nn.layer import Quant
+from core.nn.layer import Quant, layer_options
 from core.nn.weighted import INT8, WeightedLayer
 
 Size = int | tuple[int, ...]
@@ -34,15 +34,8 @@ class _QuantConv(WeightedLayer):
         output_quant: Quant = None,
         return_quant_tensor: bool = False,
     ) -> None:
-        super().__init__(
-            *(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode),
-            *(device, dtype),
-            weight_quant=weight_quant,
-            bias_quant=bias_quant,
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-        )
+        geometry = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode
+        super().__init__(*geometry, device, dtype, **layer_options(locals()))
 
     def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result: Tensor = conv_forward(self)(x, weight, bias)

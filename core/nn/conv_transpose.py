@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from core._options import require, strict_options
 from core._torch import Conv, padding_finder
 from core.nn.conv import Size
-from core.nn.layer import Quant, Value
+from core.nn.layer import Quant, Value, layer_options
 from core.nn.weighted import INT8, WeightedLayer, WeightLayout
 from core.tensor.quant_tensor import exact
 
@@ -42,18 +42,9 @@ class _QuantConvTranspose(WeightedLayer):
         output_quant: Quant = None,
         return_quant_tensor: bool = False,
     ) -> None:
-        require(
-            padding_mode == "zeros", self, "padding_mode", padding_mode, "'zeros', the only mode that torch has here"
-        )
-        super().__init__(
-            *(in_channels, out_channels, kernel_size, stride, padding, output_padding, groups, bias, dilation),
-            *(padding_mode, device, dtype),
-            weight_quant=weight_quant,
-            bias_quant=bias_quant,
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-        )
+        require(padding_mode == "zeros", self, "padding_mode", padding_mode, "'zeros', the only mode that torch has")
+        geometry = in_channels, out_channels, kernel_size, stride, padding, output_padding, groups, bias, dilation
+        super().__init__(*geometry, padding_mode, device, dtype, **layer_options(locals()))
 
     def forward(self, input: Value, output_size: Sequence[int] | None = None) -> Value:
         if output_size is None:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from core._options import is_real, require, strict_options
-from core.nn.layer import Quant, QuantLayer, Value
+from core.nn.layer import Quant, QuantLayer, Value, layer_options
 
 
 @strict_options
@@ -24,13 +24,7 @@ class QuantDropout(QuantLayer, nn.Dropout):  # type: ignore[misc]
         channels: int | None = None,
     ) -> None:
         require(is_real(p) and 0 <= p <= 1, self, "p", p, "a share from 0 to 1")
-        super().__init__(
-            p,
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        super().__init__(p, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
         return self._float_forward(x)

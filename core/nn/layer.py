@@ -19,6 +19,7 @@ from core.tensor.quant_tensor import cast, exact
 
 Value = Tensor | QuantTensor
 Quant = Spec | Quantizer | None
+_SLOTS = ("input_quant", "weight_quant", "bias_quant", "act_quant", "output_quant")
 
 
 class QuantLayer(nn.Module, ABC):
@@ -43,13 +44,7 @@ class QuantLayer(nn.Module, ABC):
     """
 
     homogeneous: ClassVar[bool] = False
-    quantizer_slots: ClassVar[tuple[str, ...]] = (
-        "input_quant",
-        "weight_quant",
-        "bias_quant",
-        "act_quant",
-        "output_quant",
-    )
+    quantizer_slots: ClassVar[tuple[str, ...]] = _SLOTS
     input_quant: Quantizer | None
     output_quant: Quantizer | None
     # The shape of the last input: a hint for `export`, and no part of the saved state.
@@ -165,3 +160,9 @@ class QuantLayer(nn.Module, ABC):
 def slots_of(layer: QuantLayer) -> list[str]:
     """The slots that this layer has, filled or empty."""
     return [slot for slot in layer.quantizer_slots if hasattr(layer, slot)]
+
+
+def layer_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Of a constructor's `locals()`, the keywords that it hands on to `QuantLayer` and `WeightedLayer`."""
+    names = ("input_quant", "weight_quant", "bias_quant", "output_quant", "return_quant_tensor", "channels")
+    return {name: arguments[name] for name in names if name in arguments}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core._options import strict_options
-from core.nn.layer import Quant
+from core.nn.layer import Quant, layer_options
 from core.nn.weighted import INT8, WeightedLayer
 
 
@@ -28,14 +28,7 @@ class QuantLinear(WeightedLayer, nn.Linear):  # type: ignore[misc]
         output_quant: Quant = None,
         return_quant_tensor: bool = False,
     ) -> None:
-        super().__init__(
-            *(in_features, out_features, bias, device, dtype),
-            weight_quant=weight_quant,
-            bias_quant=bias_quant,
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-        )
+        super().__init__(in_features, out_features, bias, device, dtype, **layer_options(locals()))
 
     def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)

@@ -8,7 +8,7 @@ import torch
 
 from core._options import is_whole, require, strict_options
 from core.errors import ConfigError
-from core.nn.layer import Quant, QuantLayer, Value
+from core.nn.layer import Quant, QuantLayer, Value, layer_options
 from core.quant.format import Role
 from core.tensor.quant_tensor import exact
 
@@ -35,12 +35,7 @@ class QuantEltwiseAdd(_MergeLayer):
         return_quant_tensor: bool = False,
         channels: int | None = None,
     ) -> None:
-        super().__init__(
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        super().__init__(**layer_options(locals()))
 
     def forward(self, input: Value, other: Value | None = None) -> Value:
         if other is None:
@@ -72,12 +67,7 @@ class QuantCat(_MergeLayer):
         channels: int | None = None,
     ) -> None:
         require(is_whole(dim), self, "dim", dim, "a whole number")
-        super().__init__(
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        super().__init__(**layer_options(locals()))
         self.dim = dim
 
     def forward(self, tensors: Sequence[Value], dim: int | None = None) -> Value:  # type: ignore[override]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core._options import require, strict_options
-from core.nn.layer import Quant, QuantLayer, Value
+from core.nn.layer import Quant, QuantLayer, Value, layer_options
 from core.tensor import QuantTensor, algebra
 from core.tensor.quant_tensor import exact
 
@@ -30,16 +30,8 @@ class _QuantMaxPool(QuantLayer):
         return_quant_tensor: bool = False,
         channels: int | None = None,
     ) -> None:
-        require(
-            not return_indices, self, "return_indices", True, "False, or use torch's layer, which keeps the grid too"
-        )
-        super().__init__(
-            *(kernel_size, stride, padding, dilation, return_indices, ceil_mode),
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        require(not return_indices, self, "return_indices", True, "False, or use torch's layer, which keeps the grid")
+        super().__init__(kernel_size, stride, padding, dilation, return_indices, ceil_mode, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
         return self._float_forward(x)
@@ -71,13 +63,8 @@ class QuantAvgPool2d(QuantLayer, nn.AvgPool2d):  # type: ignore[misc]
         return_quant_tensor: bool = False,
         channels: int | None = None,
     ) -> None:
-        super().__init__(
-            *(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override),
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        super().__init__(*window, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
         y: Tensor = exact(self._float_forward(exact(x)))
@@ -100,13 +87,7 @@ class QuantAdaptiveAvgPool2d(QuantLayer, nn.AdaptiveAvgPool2d):  # type: ignore[
         return_quant_tensor: bool = False,
         channels: int | None = None,
     ) -> None:
-        super().__init__(
-            output_size,
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        super().__init__(output_size, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
         sizes = [(size, out or size) for size, out in zip(x.shape[-2:], _pair(self.output_size), strict=True)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from core._options import is_whole, require, strict_options
 from core._torch import BatchNorm
 from core.errors import ConfigError, warn
-from core.nn.layer import Quant
+from core.nn.layer import Quant, layer_options
 from core.nn.weighted import INT8, WeightedLayer, WeightLayout
 
 _TOLERATED_ERROR = 0.2  # of the result's root mean square
@@ -45,20 +45,13 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
         return_quant_tensor: bool = False,
     ) -> None:
         require(is_whole(num_features) and num_features > 0, self, "num_features", num_features, "a count")
-        super().__init__(
-            *(int(num_features), bias, device, dtype),
-            weight_quant=weight_quant,
-            bias_quant=bias_quant,
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-        )
+        super().__init__(int(num_features), bias, device, dtype, **layer_options(locals()))
 
     @classmethod
     def from_batch_norm(cls, norm: nn.Module, **options: Any) -> Self:
         """A new layer that computes what `norm` does in eval mode, apart from rounding. `options` are its keywords.
 
-        It warns if the rounding of the gains ruins the result.
+        It warns if the rounding of the gains changes the result by over 20% (root mean square).
         """
         require(isinstance(norm, BatchNorm), cls.__name__, "norm", type(norm), "one of torch's batch norms")
         assert isinstance(norm, BatchNorm)

@@ -3,7 +3,7 @@
 from torch import nn
 
 from core._options import require, strict_options
-from core.nn.layer import Quant, QuantLayer, Value
+from core.nn.layer import Quant, QuantLayer, Value, layer_options
 
 _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear", "area")
 
@@ -27,13 +27,7 @@ class QuantUpsample(QuantLayer, nn.Upsample):  # type: ignore[misc]
     ) -> None:
         require((size is None) != (scale_factor is None), self, "size", size, "either `size` or `scale_factor`")
         require(mode in _MODES, self, "mode", mode, f"one of {', '.join(_MODES)}")
-        super().__init__(
-            *(size, scale_factor, mode, align_corners, recompute_scale_factor),
-            input_quant=input_quant,
-            output_quant=output_quant,
-            return_quant_tensor=return_quant_tensor,
-            channels=channels,
-        )
+        super().__init__(size, scale_factor, mode, align_corners, recompute_scale_factor, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
         return self._float_forward(x)

@@ -101,9 +101,8 @@ class WeightedLayer(QuantLayer):
         if products is not None and bias is not None:
             grid = algebra.add(products, bias.grid) if isinstance(bias, QuantTensor) else None
         if grid is not None and not grid.per_tensor:
-            grid = attrs.evolve(
-                grid, scale=grid.scale.reshape(-1, *[1] * (y.dim() - 1 - self.weight_layout.axis % y.dim()))
-            )
+            trailing = y.dim() - 1 - self.weight_layout.axis % y.dim()
+            grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * trailing))
         return y if grid is None else QuantTensor(y, grid)
 
     def _compute_values(self, x: Tensor) -> Tensor | None:
@@ -134,9 +133,8 @@ class WeightedLayer(QuantLayer):
         if not isinstance(weight, QuantTensor) or type(self).weight_as_stored is WeightedLayer.weight_as_stored:
             return weight if isinstance(weight, QuantTensor) else self.weight
         (grid,) = algebra.rearranged(weight.grid, weight.shape, lambda index: [self.weight_as_stored(index)])
-        return QuantTensor(
-            self.weight_as_stored(exact(weight)), weight.grid if weight.scale.dim() == 0 else grid, weight._dtype
-        )
+        grid = weight.grid if weight.scale.dim() == 0 else grid
+        return QuantTensor(self.weight_as_stored(exact(weight)), grid, weight._dtype)
 
     def quant_bias(self, input_grid: Grid | None = None) -> QuantTensor:
         """The quantized bias. `input_grid` is as for `quant_weight`."""
@@ -191,9 +189,8 @@ class WeightedLayer(QuantLayer):
         inputs, outputs, _, axis = self.weight_layout
         if slot not in QuantLayer.quantizer_slots:  # a subclass's own
             return role
-        return attrs.evolve(
-            role, channels=inputs if slot == "input_quant" else outputs, axis=axis if role.kind == "activation" else 0
-        )
+        channels = inputs if slot == "input_quant" else outputs
+        return attrs.evolve(role, channels=channels, axis=axis if role.kind == "activation" else 0)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

@@ -86,9 +86,8 @@ def _noises(region: Region, survey: Survey) -> Iterator[Noise]:
 def _of_sink(form: Format, peaks: Tensor, power: Tensor, factors: Tensor) -> Tensor:
     """`peaks` are the weights' as (groups, outputs, input channels), and `power` is each input channel's."""
     factors = factors.repeat_interleave(len(power) // len(factors)).view(len(peaks), 1, -1)
-    reach = (
-        _largest(peaks * factors) if form.channels else _largest((peaks * factors).flatten()).expand(peaks.shape[:2])
-    )
+    scaled = peaks * factors
+    reach = _largest(scaled) if form.channels else _largest(scaled.flatten()).expand(peaks.shape[:2])
     return ((reach / _half_range(form)).square() * (power.view(factors.shape) / factors.square()).sum(2)).sum()
 
 

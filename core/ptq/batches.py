@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from core.errors import CalibrationError, CoreError
 from core.graph.inputs import Inputs, each_batch
 
+Batches = Iterable[Any]
+
 
 def count_of(batches: Any) -> int | None:
     with contextlib.suppress(TypeError):  # a loader over a stream has `__len__`, and raises from it
@@ -61,9 +63,8 @@ def running(model: nn.Module, inputs: Inputs, index: int) -> Iterator[None]:
     except (RuntimeError, ValueError, IndexError) as error:
         shapes = ", ".join(str(tuple(x.shape)) for x in inputs.tensors)
         remedy = "Pass a list or a loader of batches that the model runs on. One pair goes in a list: `[(x, y)]`."
-        raise CalibrationError(
-            f"it fails on batch {index}, of {shapes}: {error}", remedy, type(model).__name__
-        ) from error
+        cause = f"it fails on batch {index}, of {shapes}: {error}"
+        raise CalibrationError(cause, remedy, type(model).__name__) from error
 
 
 def progress_bar(items: Iterable[Any], description: str, unit: str, shown: bool, total: int | None = None) -> Any:

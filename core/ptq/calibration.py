@@ -1,7 +1,7 @@
 """Sets scales from data."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,7 +10,7 @@ from core._options import require, strict_keywords
 from core.errors import CalibrationError, warn
 from core.graph.inputs import Inputs, unwrap
 from core.graph.sites.examples import remember_inputs
-from core.ptq.batches import calls, count_of, progress_bar, running
+from core.ptq.batches import Batches, calls, count_of, progress_bar, running
 from core.ptq.headroom import Headroom
 from core.ptq.transaction import transaction
 from core.quant import Quantizer, distributed
@@ -22,7 +22,7 @@ from core.quant.scale_rules import ScaleRule, as_rule
 @strict_keywords
 def calibrate(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Batches,
     *,
     scale: ScaleRule | None = None,
     progress: bool = True,
@@ -31,6 +31,7 @@ def calibrate(
     """Sets, in place, every scale that comes from data. Earlier scales, learned ones included, are replaced.
 
     The model runs in eval mode, so batch norm's statistics stay as they are. An error or Ctrl-C changes nothing.
+    Past 2^19 values, a quantizer keeps both tails whole, and a seeded sample of the rest.
 
     Args:
         model: A model with quantized layers.
@@ -54,12 +55,7 @@ def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
 
 
 def set_scales(
-    model: nn.Module,
-    stream: Iterable[Inputs],
-    rule: ScaleRule | None,
-    progress: bool,
-    count: int | None,
-    groups: Sequence[Any] = (),
+    model: nn.Module, stream: Batches, rule: ScaleRule | None, progress: bool, count: int | None, groups: Any = ()
 ) -> None:
     first: Inputs | None = None
     with (

@@ -94,9 +94,8 @@ class GraphFeed(Feed):
         norm = notes(users[0]).layer if users else None
         if not isinstance(norm, BatchNorm) or norm.running_mean is None:
             return None
-        is_pair = set(users) == {
-            node for node in self._nodes if node.op == "call_module" and node.target == users[0].target
-        }
+        calls = {node for node in self._nodes if node.op == "call_module" and node.target == users[0].target}
+        is_pair = set(users) == calls
         return norm if is_pair and len(users) == len(layer_calls) else None
 
 
@@ -106,9 +105,8 @@ class HookFeed(Feed):
     def __init__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         super().__init__(model, batches)
         paths = {layer: path for path, layer in model.named_modules() if isinstance(layer, WeightedLayer)}
-        self.layers = {
-            paths[layer]: layer for index in range(len(batches)) for layer, _ in self._run(index, [*paths], False)
-        }
+        runs = (self._run(index, [*paths], False) for index in range(len(batches)))
+        self.layers = {paths[layer]: layer for run in runs for layer, _ in run}
 
     def inputs(self, path: str) -> Iterator[tuple[Value, Tensor]]:
         for index in range(len(self.batches)):

@@ -75,10 +75,8 @@ class _Problem:
         shares = variance * self._target.square()
         importance = variance * (1 + (shares / shares.mean(1, keepdim=True)).nan_to_num(0.0))
         importance = importance / importance.mean((1, 2), keepdim=True)
-        rows, counts = (
-            quantizer.form.rows(self._layer.weight_by_output(self._restored(x)))
-            for x in (self._target, importance.expand_as(self._target))
-        )
+        both = map(self._restored, (self._target, importance.expand_as(self._target)))
+        rows, counts = (quantizer.form.rows(self._layer.weight_by_output(x)) for x in both)
         quantizer.start_from(*quantizer.fit_to_rows(rows, counts if quantizer.seeks_least_error else None))
         if not (self._is_small and self._is_well_sampled):
             return

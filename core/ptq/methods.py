@@ -14,8 +14,8 @@ from core._torch import comes_from
 from core.errors import CalibrationError, ConfigError, TraceError, UnsupportedError, warn
 from core.graph.inputs import Inputs, unwrap
 from core.nn import QuantLayer
-from core.nn.weighted import WeightedLayer
-from core.ptq.batches import calls, count_of, first_calls, progress_bar, size_of
+from core.nn.weighted import WeightedLayer, without_autocast
+from core.ptq.batches import Batches, calls, count_of, first_calls, progress_bar, size_of
 from core.ptq.calibration import checked_rule, set_scales
 from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import Feed, changeable, feed_for
@@ -34,7 +34,7 @@ CACHE_BYTES = 1 << 30
 @strict_keywords
 def optimize(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Batches,
     *,
     scale: ScaleRule | None = None,
     cache_bytes: int = CACHE_BYTES,
@@ -46,7 +46,7 @@ def optimize(
         model: A model with quantized layers. It is changed in place. One that still has its own code is not
             equalized, since its other methods could read the rescaled channels.
         batches: As for `calibrate`. They are read once.
-        scale: As for `calibrate`.
+        scale: As for `calibrate`. The default adds up to 50% to the least-error range of a float scale of 8 bits.
         cache_bytes: The most memory for the batches and their activations. Batches beyond it serve calibration alone.
         progress: Whether to show progress bars.
     """
@@ -60,13 +60,11 @@ def optimize(
 
 
 @strict_keywords
-def equalize(
-    model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True
-) -> None:
+def equalize(model: nn.Module, batches: Batches, *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
     """Cross-layer equalization: rescales channels between layers, so that fewer of them waste a shared range.
 
     Without quantizers, calls like these batches would give the same as before. Calibrate the model afterwards. The
-    arguments are those of `optimize`.
+    arguments are those of `optimize`. The rounding noise is estimated on the first 32 MiB of the batches.
 
     Raises:
         TraceError: `forward` cannot be recorded.
@@ -77,7 +75,7 @@ def equalize(
 
 
 @strict_keywords
-def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
+def gptq(model: nn.Module, batches: Batches, *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
     """Rounds each layer's weights so that its output, rather than each weight, stays close to the float model's.
 
     The model must be calibrated. The arguments are those of `optimize`.
@@ -88,9 +86,7 @@ def gptq(model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_B
 
 
 @strict_keywords
-def correct_bias(
-    model: nn.Module, batches: Iterable[Any], *, cache_bytes: int = CACHE_BYTES, progress: bool = True
-) -> None:
+def correct_bias(model: nn.Module, batches: Batches, *, cache_bytes: int = CACHE_BYTES, progress: bool = True) -> None:
     """Adds to each layer's bias what quantization takes from its output on average. Run it once.
 
     The model must be calibrated. A layer without a bias uses the running mean of the batch norm after it, if there is
@@ -127,11 +123,7 @@ def _working_on(model: nn.Module, batches: Any, cache_bytes: int) -> Iterator[tu
             cause = f"the cache holds only the first {len(kept)} batches, so only those will change its weights."
             warn(cause, "Shuffle the data, or raise `cache_bytes`.", type(model).__name__)
         device = kept[0].tensors[0].device.type
-        with (
-            torch.autocast(device, enabled=False)
-            if torch.amp.is_autocast_available(device)
-            else contextlib.nullcontext()
-        ):
+        with without_autocast(device):
             yield kept, rest or ()
 
 

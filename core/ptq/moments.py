@@ -50,10 +50,8 @@ class Moments:
         inputs = self.weight.shape[2]
         for part in chosen.split(max(_CHUNK // (groups * inputs), _BAND)) if len(chosen) else ():
             rows = (corners[part, None] + offsets).flatten().to(x.device)
-            patches, errors = (
-                each.index_select(0, rows).view(len(part), len(offsets), groups, -1).permute(2, 0, 1, 3).flatten(2)
-                for each in (table, error_table.to(x.dtype))
-            )
+            taken = (each.index_select(0, rows) for each in (table, error_table.to(x.dtype)))
+            patches, errors = (y.view(len(part), len(offsets), groups, -1).movedim(2, 0).flatten(2) for y in taken)
             self._origin = patches.mean(1) if self._origin is None else self._origin
             patches, miss = patches.sub_(self._origin[:, None]), errors @ self.weight.mT
             self.count += len(part)
@@ -98,9 +96,8 @@ def explains(layer: WeightedLayer, x: Tensor) -> bool:
 def by_group(layer: WeightedLayer, like_weight: Tensor) -> Tensor:
     """A tensor that broadcasts against the weight, as (groups, outputs, inputs). The channel is the fastest index."""
     by_output = layer.weight_by_output(like_weight.expand(layer.weight.shape))
-    return by_output.movedim(1, -1).reshape(
-        layer.weight_layout.groups, len(by_output) // layer.weight_layout.groups, -1
-    )
+    groups = layer.weight_layout.groups
+    return by_output.movedim(1, -1).reshape(groups, len(by_output) // groups, -1)
 
 
 def as_weight(layer: WeightedLayer, grouped: Tensor) -> Tensor:
@@ -130,8 +127,7 @@ def _spread(layer: Any, x: Tensor) -> Tensor:
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], layer.stride, strict=True)]
     spread, pads = x.new_zeros(*x.shape[:2], *sizes), list[int]()
     spread[tuple(slice(None, None, stride) for stride in (1, 1, *layer.stride))] = x
-    for size, gap, cut, extra in zip(
-        layer.kernel_size, layer.dilation, layer.padding, layer.output_padding, strict=True
-    ):
+    geometry = layer.kernel_size, layer.dilation, layer.padding, layer.output_padding
+    for size, gap, cut, extra in zip(*geometry, strict=True):
         pads = [gap * (size - 1) - cut, gap * (size - 1) - cut + extra, *pads]
     return F.pad(spread, pads)

@@ -147,7 +147,7 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
         dims = leaves(node.args[1:2] or node.kwargs.get("dim"))
         return bool(dims) and all(isinstance(dim, int) and dim % len(before) > 1 for dim in dims)
     if name == "pad":
-        given = named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+        given = named_arguments(node.target, node.args, node.kwargs)
         return given is not None and not given.get("value") and len(given["pad"]) <= 2 * (len(before) - 2)
     spelled = type(layer).__name__.removeprefix("Quant").lower() if layer is not None else name.replace("_", "")
     return spelled in ("upsample", "interpolate") or _POOLS.get(spelled) == len(before) - 2
@@ -157,7 +157,6 @@ def _adapts(quantizer: nn.Module) -> bool:
     """Whether its scale will follow the rescaled tensor, and it stands for no function of its own, as a sign does."""
     if isinstance(quantizer, RuleQuantizer):
         unit = quantizer.form.grid(torch.ones(()), None)
-        return not isinstance(quantizer.rule, Fixed) and (
-            unit.is_uniform if quantizer.is_activation else unit.is_integer
-        )
+        is_linear = unit.is_uniform if quantizer.is_activation else unit.is_integer
+        return is_linear and not isinstance(quantizer.rule, Fixed)
     return isinstance(quantizer, BiasQuantizer)

@@ -69,9 +69,7 @@ class Quantizer(nn.Module, ABC):
             raise ConfigError(f"the input is {x.dtype}, not floating point.", "Convert it with `.float()`.", self)
         return self._quantized(x, input_grid, min_scale, relu=False)
 
-    def _quantized(
-        self, x: Tensor | QuantTensor, input_grid: Grid | None, min_scale: Tensor | None, relu: bool
-    ) -> QuantTensor:
+    def _quantized(self, x: Any, input_grid: Grid | None, min_scale: Tensor | None, relu: bool) -> QuantTensor:
         wide = exact(x).to(wide_dtype(x.dtype))
         seen = wide.detach().relu() if relu and not self._is_steady else wide
         grid = self.grid(seen, grid_of(x) if input_grid is None else input_grid)
@@ -107,14 +105,8 @@ class Quantizer(nn.Module, ABC):
     @property
     def _is_watched(self) -> bool:
         """Whether a hook or a patched `forward` needs the module to be called, which rules out any shortcut."""
-        return bool(
-            self._forward_hooks
-            or self._forward_pre_hooks
-            or self._backward_hooks
-            or self._backward_pre_hooks
-            or has_global_hooks()
-            or "forward" in self.__dict__
-        )
+        hooks = self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
+        return bool(hooks or has_global_hooks() or "forward" in self.__dict__)
 
 
 def not_calibrated(quantizer: Quantizer | str) -> NotCalibratedError:

@@ -23,27 +23,22 @@ def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str =
     tracked: dict[int, Any] = {index: each for index, each in enumerate(quantizers) if _is_tracked(each)}
     zero, is_idle = scales.new_zeros(1), torch.zeros_like(scales, dtype=torch.bool)
     for power_of_two in (False, True):
-        group = {
-            index: each
-            for index, each in tracked.items()
-            if each.form.power_of_two == power_of_two and each.form.channels is None and each._observer is None
-        }
+        group = {index: each for index, each in tracked.items() if each.form.power_of_two == power_of_two}
         if group:
             members = group.values()
             fitted = torch.cat([each.scale for each in members])
             is_idle[list(group)] = fitted == 0
-            found = final_scale(
-                fitted,
-                scales.new_tensor([each.scale_of_zeros for each in members]),
-                power_of_two,
-                torch.cat([zero if each.growth is None else each.growth for each in members]),
-            )
+            of_zeros = scales.new_tensor([each.scale_of_zeros for each in members])
+            growth = torch.cat([zero if each.growth is None else each.growth for each in members])
+            found = final_scale(fitted, of_zeros, power_of_two, growth)
             scales[list(group)] = found * (torch.stack([each.steps for each in members]) > 0)
     return scales, is_idle
 
 
 def _is_tracked(quantizer: Quantizer) -> bool:
-    return isinstance(quantizer, TrackingQuantizer) and quantizer.learned_bits is None
+    if not isinstance(quantizer, TrackingQuantizer):
+        return False
+    return quantizer.learned_bits is None and quantizer.form.channels is None and quantizer._observer is None
 
 
 def _fixed(quantizer: Quantizer) -> float:

@@ -56,11 +56,8 @@ def resharding(model: nn.Module) -> Iterator[None]:
 
 def require_whole(model: nn.Module) -> None:
     if any(map(is_sharded, model.modules())):
-        raise ConfigError(
-            "its parameters are sharded by FSDP.",
-            "Gather them with `get_model_state_dict` and `full_state_dict=True`, and load that into a plain model.",
-            type(model).__name__,
-        )
+        remedy = "Gather them with `get_model_state_dict` and `full_state_dict=True`, and load that into a plain model."
+        raise ConfigError("its parameters are sharded by FSDP.", remedy, type(model).__name__)
 
 
 def running_groups() -> list[Any]:

@@ -1,5 +1,7 @@
 """A grid without its scale, and the place in a layer that a quantizer is built for."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
@@ -82,12 +84,5 @@ class Format:
         return None if self.symmetric else zero_point.round().clamp(float(self.min_code), float(self.max_code))
 
     def grid(self, scale: Tensor, zero_point: Tensor | None) -> Grid:
-        return Grid(
-            scale=scale,
-            zero_point=zero_point,
-            bits=self.bits,
-            signed=self.signed,
-            narrow=self.narrow,
-            rounding=self.rounding,
-            kind=self.kind,
-        )
+        codes: dict[str, Any] = {"kind": self.kind, "bits": self.bits, "signed": self.signed, "narrow": self.narrow}
+        return Grid(scale=scale, zero_point=zero_point, rounding=self.rounding, **codes)

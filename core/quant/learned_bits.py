@@ -26,7 +26,7 @@ def _usual_max(self: "LearnedBits") -> int:
 class LearnedBits:
     """Takes the place of `bits` in `Int` or `Trunc`. The width is a whole number at every step, so it exports as it is.
 
-    The task's loss pulls it up, and a `core.BitWidthLoss` pulls it down.
+    The task's loss pulls it up, and a `core.BitWidthLoss` pulls it down. It is `initial * 4 ** bit_growth`, rounded.
 
     Attributes:
         initial: The width to start from.
@@ -155,9 +155,7 @@ class SizedQuantizer(SavedQuantizer):
             self.bit_growth.zero_()
             self.frozen_bits.zero_()
 
-    def _quantized(
-        self, x: Tensor | QuantTensor, input_grid: Grid | None, min_scale: Tensor | None, relu: bool
-    ) -> QuantTensor:
+    def _quantized(self, x: Any, input_grid: Grid | None, min_scale: Tensor | None, relu: bool) -> QuantTensor:
         result = super()._quantized(x, input_grid, min_scale, relu)
         if self.learned_bits is None or not (torch.is_grad_enabled() and self.bit_growth.requires_grad):
             return result

@@ -31,9 +31,8 @@ def running_load() -> Load | None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not nn.Module.load_state_dict.__code__:
         frame = frame.f_back
-    return (
-        None if frame is None else Load(*(frame.f_locals[name] for name in ("self", "state_dict", "strict", "assign")))
-    )
+    names = "self", "state_dict", "strict", "assign"
+    return None if frame is None else Load(*(frame.f_locals[name] for name in names))
 
 
 def is_guarded() -> bool:

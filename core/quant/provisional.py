@@ -24,11 +24,7 @@ def provisional_scales(model: nn.Module, *, for_all: bool = False, keep: bool = 
         for_all: Whether those that have a scale do so too, so that no run depends on the one before.
         keep: Whether the scales stay afterwards. If not, their values do not matter, and any scale will do.
     """
-    waiting = [
-        each
-        for each in quantizers_of(model)
-        if for_all or not (each.has_scale if isinstance(each, TrackingQuantizer) else each.calibrated)
-    ]
+    waiting = [each for each in quantizers_of(model) if for_all or not getattr(each, "has_scale", each.calibrated)]
     with contextlib.ExitStack() as stack:
         if not keep:
             stack.callback(Snapshot(part for each in waiting for part in each.modules()).restore)

@@ -1,7 +1,8 @@
 """The rules that set a scale.
 
-A statistic is taken afresh at every forward for a weight. For an activation it is a running average over training
-batches, or is taken over all the data of `core.calibrate`.
+A statistic is taken afresh at every forward for a weight. For an activation it is taken over all the data of
+`core.calibrate`, or is an exponential moving average over training batches: a plain mean of the first 10, then with
+momentum 0.1. There, NaN and infinity count as 0, and a batch of zeros is passed over.
 """
 
 import math
@@ -140,7 +141,10 @@ class MeanSigma(ScaleRule):
 @strict_options
 @attrs.frozen
 class MSE(ScaleRule):
-    """The range with the least mean squared quantization error."""
+    """The range with the least mean squared quantization error.
+
+    It tries scales 9% apart (or powers of two) down to 1/128 of the full range. In training it samples 2^16 values.
+    """
 
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
         return least_error_fit(rows, form, counts)
@@ -156,7 +160,8 @@ class Learned(ScaleRule):
     """A scale trained by gradient descent.
 
     It starts from `init`, a number or another rule. For an activation that rule is averaged over the first `warmup`
-    training batches, unless `core.calibrate` ran first.
+    training batches, unless `core.calibrate` ran first, which takes `MSE()` for a number. The scale is then
+    `start * 4 ** growth`, where the parameter `growth` starts at 0.
     """
 
     init: ScaleRule = attrs.field(factory=MSE, converter=_as_start)

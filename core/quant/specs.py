@@ -71,13 +71,9 @@ class Int(Spec):
         signed = (role.signed and self.symmetric) if self.signed is None else self.signed
         if self.bits == 1 and signed:
             raise ConfigError("this tensor is signed, and one bit holds no signed integer.", _ONE_BIT_REMEDY, role.name)
-        form = Format(
-            bits=_initial(self.bits),
-            signed=signed,
-            narrow=(role.kind == "weight" and signed and self.symmetric) if self.narrow is None else self.narrow,
-            symmetric=self.symmetric,
-            rounding=self.rounding,
-        )
+        narrow = (role.kind == "weight" and signed and self.symmetric) if self.narrow is None else self.narrow
+        bits = _initial(self.bits)
+        form = Format(bits=bits, signed=signed, narrow=narrow, symmetric=self.symmetric, rounding=self.rounding)
         learns = role.kind == "activation" or isinstance(self.bits, LearnedBits)
         default = Learned() if learns else AbsMax() if self.symmetric else MinMax()
         return _with_bits(_build(self, form, default, role), self.bits)

@@ -10,16 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from core.errors import CheckpointError
+from core.quant import loading
 from core.quant.base import Quantizer
-from core.quant.loading import (
-    Load,
-    is_guarded,
-    is_readable,
-    looks_unfit,
-    refuse_misreadings,
-    running_load,
-    undone_on_failure,
-)
 
 STATE_VERSION = 1
 
@@ -62,9 +54,8 @@ class SavedQuantizer(Quantizer):
             version = int(saved.pop("version"))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = "the checkpoint's `format` entry cannot be read."
-            raise CheckpointError(
-                cause, "Save the state_dict again, leaving its uint8 entries unchanged.", name
-            ) from error
+            remedy = "Save the state_dict again, leaving its uint8 entries unchanged."
+            raise CheckpointError(cause, remedy, name) from error
         if version > STATE_VERSION:
             cause = f"the checkpoint has format version {version}, and this release reads up to {STATE_VERSION}."
             raise CheckpointError(cause, "Upgrade core-quant.", name)
@@ -75,7 +66,7 @@ class SavedQuantizer(Quantizer):
         own, name = self.description(), prefix.rstrip(".") or type(self).__name__
         saved = self._saved_description(state, prefix) or own
         for key in (*self._parameters, *self._buffers):
-            if is_readable(value := state.get(prefix + key)) and not value.isfinite().all():
+            if loading.is_readable(value := state.get(prefix + key)) and not value.isfinite().all():
                 cause = f"the checkpoint's `{key}` holds NaN or infinity."
                 raise CheckpointError(cause, "Training had diverged: go back to an earlier checkpoint.", name)
         differing = [key for key in own | saved if saved.get(key) != own.get(key) and key not in self._free_options]
@@ -94,16 +85,10 @@ class SavedQuantizer(Quantizer):
         destination[prefix + "format"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        *others: Any,
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
     ) -> None:
         if not any(key.startswith(prefix) for key in state_dict):
-            load = running_load()
+            load = loading.running_load()
             if load is None or _is_of_float_twin(load):
                 self.reset()  # scales found for other weights do not suit these
                 return
@@ -111,10 +96,10 @@ class SavedQuantizer(Quantizer):
                 return
         self.check_state(state_dict, prefix)
         if strict and prefix + "format" not in state_dict:
-            missing_keys.append(prefix + "format")
+            missing.append(prefix + "format")
         own = {**state_dict, prefix + "format": self._buffers.get("format")}
         own = {key: value for key, value in own.items() if value is not None}
-        super()._load_from_state_dict(own, prefix, local_metadata, strict, missing_keys, *others)
+        super()._load_from_state_dict(own, prefix, metadata, strict, missing, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows the model to another device, but not to another type: `model.half()` must not move a scale."""
@@ -133,7 +118,7 @@ def check_checkpoint(caller: nn.Module, *hook_arguments: Any) -> None:
     Each quantized layer calls it before it loads, and the first one checks for the whole model. A model that the core
     has made calls it too, ahead of its float layers. Pickled models name this function.
     """
-    load = running_load()
+    load = loading.running_load()
     if load is None:
         return
     paths = load.model.named_modules(remove_duplicate=False)
@@ -144,32 +129,32 @@ def check_checkpoint(caller: nn.Module, *hook_arguments: Any) -> None:
     try:
         _check(load, dict((first, *quantizers)))
     except CheckpointError as error:
-        if lost := [] if is_guarded() else _loaded_before(caller, load):
+        if lost := [] if loading.is_guarded() else _loaded_before(caller, load):
             cause = f"{error.cause} torch has already loaded what fits of {', '.join(lost)}."
-            remedy = (
-                f"{error.remedy} `core.load_checkpoint` also protects such layers ahead of the first quantized one."
-            )
+            hint = "`core.load_checkpoint` also protects such layers ahead of the first quantized one."
+            remedy = f"{error.remedy} {hint}"
             raise CheckpointError(cause, remedy, error.layer) from None
         raise
 
 
-def _check(load: Load, quantizers: Mapping[str, SavedQuantizer]) -> None:
+def _check(load: loading.Load, quantizers: Mapping[str, SavedQuantizer]) -> None:
     for path, quantizer in quantizers.items():
         quantizer.check_state(load.state, f"{path}.".lstrip("."))
-    refuse_misreadings(load)
+    loading.refuse_misreadings(load)
     own = tuple(f"{path}." for path in quantizers)
-    if not is_guarded() and looks_unfit(load, () if any(key.startswith(own) for key in load.state) else own):
-        with undone_on_failure(load.model, type(load.model).__name__):
+    optional = () if any(key.startswith(own) for key in load.state) else own
+    if not loading.is_guarded() and loading.looks_unfit(load, optional):
+        with loading.undone_on_failure(load.model, type(load.model).__name__):
             nn.Module.load_state_dict(*load)
 
 
-def _loaded_before(caller: nn.Module, load: Load) -> list[str]:
+def _loaded_before(caller: nn.Module, load: loading.Load) -> list[str]:
     earlier = itertools.takewhile(lambda pair: pair[1] is not caller, load.model.named_modules())
     owners = {key.rpartition(".")[0] for key in load.state}
     return [f"`{path or type(module).__name__}`" for path, module in earlier if path in owners]
 
 
-def _is_of_float_twin(load: Load) -> bool:
+def _is_of_float_twin(load: loading.Load) -> bool:
     """Whether the checkpoint has all the model's weights, and nothing of any quantizer."""
     own = tuple(f"{name}." for name, module in load.model.named_modules() if isinstance(module, Quantizer))
     weights = (name for name, _ in load.model.named_parameters() if not name.startswith(own))

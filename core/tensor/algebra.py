@@ -110,11 +110,8 @@ def constant_over(grid: Grid, trailing: int) -> bool:
 
 def same(a: Grid, b: Grid) -> bool:
     """Whether two grids give the same values the same codes."""
-    return a is b or (
-        (a.kind, a.min_code, a.max_code) == (b.kind, b.min_code, b.max_code)
-        and _equal(a.scale, b.scale)
-        and _equal(a.zero_point, b.zero_point)
-    )
+    same_codes = (a.kind, a.min_code, a.max_code) == (b.kind, b.min_code, b.max_code)
+    return a is b or (same_codes and _equal(a.scale, b.scale) and _equal(a.zero_point, b.zero_point))
 
 
 def _equal(a: Tensor | None, b: Tensor | None) -> bool:

@@ -120,5 +120,9 @@ def sum_range(weights: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]
         high: The greatest.
     """
     rows = weights.flatten(1)
-    up, down = (part.sum(1, dtype=torch.float64) for part in (rows.clamp(min=0), rows.clamp(max=0)))
+    size = torch.linalg.vector_norm(rows.float(), 1, dim=1)
+    if not (size < 2**23).all():  # beyond that, float32 sums may round
+        size = (rows := rows.double()).abs().sum(1)
+    up = (size.double() + rows.sum(1)) / 2
+    down = up - size
     return low * up + high * down, high * up + low * down

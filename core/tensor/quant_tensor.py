@@ -186,11 +186,8 @@ def _wrap(result: Tensor, wide: Tensor, grid: Grid | None) -> Tensor | QuantTens
 
 def _refuse_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (_mutates(name) and args and is_quant_tensor(args[0])) or is_quant_tensor(kwargs.get("out")):
-        raise UnsupportedError(
-            f"`{name}` would change the values in place, and they would no longer match their scale.",
-            "Use the out-of-place form, or work on `.value.clone()`.",
-            "QuantTensor",
-        )
+        cause = f"`{name}` would change the values in place, and they would no longer match their scale."
+        raise UnsupportedError(cause, "Use the out-of-place form, or work on `.value.clone()`.", "QuantTensor")
 
 
 def _operator(name: str) -> Callable[..., Any]:

@@ -61,9 +61,8 @@ def check_target(name: str | type[BaseManager]) -> dict[str, str | None]:
         breaches = [f"\n- It refuses every network. The {case} because of {why}" for case, why in outcomes.items()][:1]
     if breaches:
         remedy = "What the target cannot compute exactly, its handlers must refuse through `self.error`, with a remedy."
-        raise PluginError(
-            f"it does not conform.{''.join(breaches)}", remedy, f"target '{manager.name}'"
-        ) from first_error
+        cause = f"it does not conform.{''.join(breaches)}"
+        raise PluginError(cause, remedy, f"target '{manager.name}'") from first_error
     return outcomes
 
 

@@ -91,9 +91,8 @@ class _Forked(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.entry, self.relu = (
-            kind(_exact(8), return_quant_tensor=True) for kind in (qnn.QuantIdentity, qnn.QuantReLU)
-        )
+        self.entry = qnn.QuantIdentity(_exact(8), return_quant_tensor=True)
+        self.relu = qnn.QuantReLU(_exact(8), return_quant_tensor=True)
         self.stem, self.left, self.right = (qnn.QuantLinear(6, 6, **_weights()) for _ in range(3))
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,7 +141,8 @@ def _rescaled() -> nn.Module:
 
 def cases() -> Iterator[Case]:
     vector, image = (_VECTOR,), (_IMAGE,)
-    yield Case("MLP", lambda: _mlp(_exact(8), _exact(4), **_weights()), vector)
+    mlp = functools.partial(_mlp, _exact(8), _exact(4), **_weights())
+    yield Case("MLP", mlp, vector)
     yield Case("MLP with float scales and biases", lambda: _mlp(Int(8), Int(4)), vector)
     yield Case("MLP with zero points", lambda: _mlp(_exact(8, symmetric=False), _exact(4), **_weights()), vector)
     yield Case("MLP that rounds down", lambda: _mlp(_exact(8), _exact(4, rounding="floor"), **_weights()), vector)
@@ -155,9 +155,7 @@ def cases() -> Iterator[Case]:
     yield Case("CNN with a transposed convolution", lambda: _decoder(transposed()), image)
     yield Case("CNN with upsampling", lambda: _decoder(qnn.QuantUpsample(scale_factor=2)), image)
     yield Case("MLP with a learned width, dropout and QuantScaleBias", _rescaled, vector)
-    yield Case(
-        "MLP that ends in a torch layer", lambda: _mlp(_exact(8), _exact(4), **_weights()).append(nn.Tanh()), vector
-    )
+    yield Case("MLP that ends in a torch layer", lambda: mlp().append(nn.Tanh()), vector)
     yield Case("MLP with two heads", _Forked, vector)
     yield Case("layer called twice", _Shared, vector * 2)
     yield Case("float MLP", lambda: nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3)), vector, True)

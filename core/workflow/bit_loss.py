@@ -85,9 +85,8 @@ class BitWidthLoss:
         for size, widths in terms:
             term: Any = size / count
             for extra, sources in widths:
-                term = term * (
-                    extra + (functools.reduce(torch.maximum, map(now.__getitem__, sources)) if sources else 0)
-                )
+                widest = functools.reduce(torch.maximum, map(now.__getitem__, sources)) if sources else 0
+                term = term * (extra + widest)
             total = total + term
         assert isinstance(total, Tensor)
         return total
@@ -118,12 +117,9 @@ def _measured(sites: Iterable[Site], own: dict[Quantizer, SizedQuantizer], sampl
             quantizer = getattr(layer, f"{kind}_quant", None) if isinstance(layer, QuantLayer) else None
             if grid_of(x) is not None and not isinstance(quantizer, BiasQuantizer):
                 source = getattr(layer, kind, None)  # tied weights count once
-                stored[id(source) if isinstance(source, nn.Parameter) else (site.name, kind)] = (
-                    x.numel(),
-                    (widths[kind],),
-                )
+                key = id(source) if isinstance(source, nn.Parameter) else (site.name, kind)
+                stored[key] = x.numel(), (widths[kind],)
         if products := products_of(site, samples):
-            terms["operations"].append(
-                (products, (width(site.input_grids[0], before), widths.get("weight", _Width(FLOAT_BITS))))
-            )
+            factors = width(site.input_grids[0], before), widths.get("weight", _Width(FLOAT_BITS))
+            terms["operations"].append((products, factors))
     return terms | {"weights": list(stored.values())}

@@ -4,14 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from core.backend import BaseManager
 from core.backend.report import Report
-from core.workflow.targets import manager_for
+from core.workflow.targets import Target, manager_for
 
 
-def check(
-    model: nn.Module, target: str | type[BaseManager], example: Any = None, *, rehearse: bool = True, **options: Any
-) -> Report:
+def check(model: nn.Module, target: Target, example: Any = None, *, rehearse: bool = True, **options: Any) -> Report:
     """Finds everything that `target` would refuse or run badly. It works before training, with provisional scales.
 
     Args:
@@ -23,6 +20,5 @@ def check(
         options: The target's own.
     """
     # A manager's own `check` may predate the option.
-    return manager_for(target).check(
-        model, example, **(options if rehearse is True else options | {"rehearse": rehearse})
-    )
+    options = options if rehearse is True else options | {"rehearse": rehearse}
+    return manager_for(target).check(model, example, **options)

@@ -5,14 +5,13 @@ from typing import Any
 from torch import nn
 
 from core._files import PathLike
-from core.backend import BaseManager
 from core.backend.artifact import Artifact
-from core.workflow.targets import manager_for
+from core.workflow.targets import Target, manager_for
 
 
 def export(
     model: nn.Module,
-    target: str | type[BaseManager],
+    target: Target,
     example: Any = None,
     path: PathLike | None = None,
     *,
@@ -27,7 +26,7 @@ def export(
         example: A tensor, a tuple of arguments or a dict of keywords. Without it, the shapes that `calibrate` saw are
             used, else `model.example_input_array`, else the last input shape of the first quantized layer.
         path: Where to save the file, once it is verified.
-        verify: False skips the comparison.
+        verify: False skips the comparison, which runs on the example and on three seeded batches of 2 to 32 samples.
         options: The target's own.
 
     Raises:

@@ -45,13 +45,8 @@ def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], 
         ConfigError: It is damaged or incomplete, or comes from another model or a newer release.
     """
     is_path = isinstance(checkpoint, str | os.PathLike)
-    require(
-        is_path or isinstance(checkpoint, Mapping),
-        "load_checkpoint",
-        "checkpoint",
-        type(checkpoint),
-        "a path or a dict",
-    )
+    is_known = is_path or isinstance(checkpoint, Mapping)
+    require(is_known, "load_checkpoint", "checkpoint", type(checkpoint), "a path or a dict")
     model = unwrap(model)
     require_whole(model)
     name = str(checkpoint) if is_path else type(model).__name__
@@ -67,9 +62,8 @@ def load_checkpoint(model: nn.Module, checkpoint: PathLike | Mapping[str, Any], 
             entries, version_notes = {key.removeprefix(prefix): value for key, value in entries.items()}, None
     if not entries.keys() & own.keys():
         found = f"Its first is `{next(iter(entries))}`." if entries else "It is empty."
-        raise CheckpointError(
-            f"the checkpoint has none of the model's entries. {found}", "Build the model that was saved.", name
-        )
+        cause = f"the checkpoint has none of the model's entries. {found}"
+        raise CheckpointError(cause, "Build the model that was saved.", name)
     ordered: Any = OrderedDict(entries)
     ordered._metadata = version_notes
     with undone_on_failure(model, name):

@@ -93,9 +93,8 @@ def _count(usages: dict[str, Usage], slot: str, x: Tensor, result: QuantTensor) 
     codes_in_all = grid.max_code - grid.min_code + 1
     bins = min(codes_in_all, 2**grid.bits, _MOST_BINS)
     usage = usages.setdefault(slot, Usage(grid, torch.zeros(bins, dtype=torch.int64)))
-    usage.counts += torch.bincount(
-        (codes.flatten() - grid.min_code) * len(usage.counts) // codes_in_all, minlength=bins
-    )
+    places = (codes.flatten() - grid.min_code) * len(usage.counts) // codes_in_all
+    usage.counts += torch.bincount(places, minlength=bins)
     if grid.is_uniform:
         unbounded = attrs.evolve(grid, bits=62, signed=True).encode(x)
         usage.clipped += int(((unbounded < grid.min_code) | (unbounded > grid.max_code)).sum())

@@ -23,9 +23,8 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
 
     A glob that matches quantizers replaces those. One that matches only empty slots fills them.
     """
-    require(
-        isinstance(overrides, Mapping), "quantize", "overrides", overrides, 'a dict, as `{"fc.weight_quant": Int(4)}`'
-    )
+    expected = 'a dict, as `{"fc.weight_quant": Int(4)}`'
+    require(isinstance(overrides, Mapping), "quantize", "overrides", overrides, expected)
     layers = [(path, x) for path, x in model.named_modules(remove_duplicate=False) if isinstance(x, QuantLayer)]
     slots = {f"{path}.{slot}": (layer, slot) for path, layer in layers for slot in slots_of(layer)}
     filled = [name for name, (layer, slot) in slots.items() if getattr(layer, slot) is not None]
@@ -33,9 +32,8 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
     for glob, quant in overrides.items():
         is_valid = isinstance(glob, str) and (quant is None or isinstance(quant, Spec | Quantizer))
         require(is_valid, "quantize", f"overrides[{glob!r}]", quant, "a spec, a Quantizer or None, under a glob")
-        names = [name for name in filled if fnmatchcase(name, glob)] or [
-            name for name in slots if fnmatchcase(name, glob)
-        ]
+        matching = [name for name in slots if fnmatchcase(name, glob)]
+        names = [name for name in matching if name in filled] or matching
         if not names or (quant is None and names[0] not in filled and "bias_quant" not in glob):
             raise ConfigError(f"the override {glob!r} matches no quantizer.", no_match_remedy(glob, filled), "quantize")
         chosen |= {slots[name]: (name, quant) for name in names}

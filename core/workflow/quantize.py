@@ -13,7 +13,7 @@ from core.backend.pipeline import Pipeline
 from core.backend.report import raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, warn
 from core.graph.inputs import Inputs, unwrap
-from core.graph.isolation import eval_copy, isolated
+from core.graph.isolation import eval_copy, isolated, release_memory
 from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
@@ -36,6 +36,8 @@ from core.quant.specs import Spec, require_bits
 from core.tensor.quant_tensor import grid_of
 from core.workflow.overrides import assign, chosen_slots
 from core.workflow.targets import manager_for
+
+Bits = int | LearnedBits
 
 # Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
 _MAX_PRODUCT_BITS = 24
@@ -70,7 +72,7 @@ def quantize(
         overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
         fold_batch_norm: Whether to fold. None leaves it to the target.
         quantize_batch_norm: Whether each batch norm that is not folded becomes a `QuantScaleBias`, whose gains get
-            8 bits at least.
+            8 bits at least, unless they are learned, and one scale, unless the target has a power of two per channel.
         check: Whether to ask the target about each layer, and raise its errors. `core.check` also rehearses the export.
 
     Raises:
@@ -96,6 +98,7 @@ def quantize(
         model = with_open_attention(model)
         editor = Editor(_program(model, example), skeleton_copy(model))
         norms = _convert(editor, recipe, quantize_batch_norm)
+        release_memory()
         widths = [bits if isinstance(bits, LearnedBits) else int(bits) for bits in (weight_bits, act_bits)]
         result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides, example)
         remember_inputs(result, Inputs.of_example(result, example))
@@ -138,7 +141,7 @@ def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[
     return norms
 
 
-def _gain_spec(recipe: Recipe, bits: int | LearnedBits) -> Spec:
+def _gain_spec(recipe: Recipe, bits: Bits) -> Spec:
     """Gains are few, and each weighs on a whole channel. A float scale for each would leave it as it is."""
     spec = recipe.weight_spec(max(bits, _MIN_GAIN_BITS) if isinstance(bits, int) else bits)
     assert isinstance(spec, Int)
@@ -146,12 +149,7 @@ def _gain_spec(recipe: Recipe, bits: int | LearnedBits) -> Spec:
 
 
 def _with_quantizers(
-    editor: Editor,
-    recipe: Recipe,
-    weight_bits: int | LearnedBits,
-    act_bits: int | LearnedBits,
-    overrides: Any,
-    example: Any,
+    editor: Editor, recipe: Recipe, weight_bits: Bits, act_bits: Bits, overrides: Any, example: Any
 ) -> fx.GraphModule:
     layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
     if not layers:
@@ -171,9 +169,8 @@ def _with_quantizers(
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
     ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
-    for layer in ours.intersection(
-        _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
-    ):
+    lacking = _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
+    for layer in ours.intersection(lacking):
         layer.bias_quant = None
     return result
 
@@ -193,11 +190,8 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
     for twin in originals:
         quantizer: Any = twin.weight_quant
         is_ours = isinstance(quantizer, RuleQuantizer)
-        widths[twin] = (
-            math.inf
-            if quantizer is None
-            else (quantizer.form if is_ours else quantizer(twin.weight_by_output(twin.weight)).grid).bits
-        )
+        form = quantizer and (quantizer.form if is_ours else quantizer(twin.weight_by_output(twin.weight)).grid)
+        widths[twin] = math.inf if form is None else form.bits
         twin.weight_quant = twin.bias_quant = None
         twin.register_forward_pre_hook(note)
     with provisional_scales(copy, for_all=True):

@@ -51,10 +51,7 @@ def quantize_layers(
             if twin is None:
                 skipped.append(path or name)
                 continue
-            quants = {
-                "weight_quant": shared.get(tie_of(twin)) or _own(weight_quant),
-                "input_quant": _own(input_quant),
-            }
+            quants = {"weight_quant": shared.get(tie_of(twin)) or _own(weight_quant), "input_quant": _own(input_quant)}
             for slot, quant in quants.items():
                 assign((twin, slot), f"{path}.{slot}".lstrip("."), quant, is_unsigned=False)
             twins[layer], shared[tie_of(twin)] = twin, twin.weight_quant

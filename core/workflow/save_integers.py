@@ -34,6 +34,7 @@ def save_integers(model: nn.Module, example: Any, path: PathLike) -> None:
     """Writes each call's integer weights, biases, scales and zero points, and its inputs and result, as safetensors.
 
     The metadata entry `core-quant` describes the calls in order, as JSON. The file is written whole or not at all.
+    It warns of sums beyond 2^22 steps, where float32 may be a step off.
 
     Args:
         model: A trained or calibrated float32 model. It is left as it was.
@@ -54,9 +55,7 @@ def save_integers(model: nn.Module, example: Any, path: PathLike) -> None:
             return value
 
         execution = execute(trace.graph, trace.example.cloned().tensors, step)
-        names: dict[fx.Node, Any] = {
-            node: file.add(f"inputs/{notes(node).name}", x) for node, x in execution.values.items()
-        }
+        names: Values = {node: file.add(f"inputs/{notes(node).name}", x) for node, x in execution.values.items()}
         values = execution.run()
         results = zip(trace.outputs.names, output_nodes(trace.graph), strict=True)
         outputs = {file.add(f"outputs/{name}", plain(values[node])): names.get(node) for name, node in results}
@@ -106,10 +105,8 @@ def _call(file: _File, node: fx.Node, site: Site, values: Values, names: dict[fx
         return {"tensor": file.add(f"{key}.{_numbered('input', len(origins) - 1)}", values[x])}
 
     arguments = map_leaves(store_input, {"args": node.args, **node.kwargs})
-    numbers = itertools.count()
-    names[node] = map_leaves(
-        lambda x: file.add(f"{key}.{_numbered('output', next(numbers))}", x) if is_tensor(x) else None, values[node]
-    )
+    keys = (f"{key}.{_numbered('output', number)}" for number in itertools.count())
+    names[node] = map_leaves(lambda x: file.add(next(keys), x) if is_tensor(x) else None, values[node])
     if node.target is operator.getitem and not origins:  # a part of what a call such as `split` gave
         origins += leaves(arguments["args"][0][arguments["args"][1]])
     described = {"name": key, "path": site.name, "sources": origins, "quantizes": site.quantizes}

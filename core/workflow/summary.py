@@ -82,14 +82,8 @@ class Summary:
     def _rows(self) -> Iterator[list[str]]:
         for each in self.layers:
             numbers = (each.size_bits, each.bit_operations, each.accumulator_bits)
-            yield [
-                each.name,
-                each.type,
-                each.input,
-                each.weight,
-                each.output,
-                *(f"{n:,}" if n else "" for n in numbers),
-            ]
+            texts = each.name, each.type, each.input, each.weight, each.output
+            yield [*texts, *(f"{n:,}" if n else "" for n in numbers)]
 
     def _totals(self) -> str:
         share = f", {self.size_bits / self.float_size_bits:.1%} of float32's" if self.float_size_bits else ""
@@ -210,7 +204,6 @@ def _accumulator_bits(site: Site, weight: Any, bias: Any) -> int | None:
     if isinstance(bias, QuantTensor) and result is not None:  # its step is the finer of the products' and the bias's
         step = result.scale.flatten().double()
         sums = sums * (source.scale.reshape(()) * weight.scale.flatten() / step).round()
-        sums = torch.cat(
-            [sums, sums + (bias.codes().double() - bias.zero_point) * (bias.scale.flatten() / step).round()]
-        )
+        offsets = (bias.codes().double() - bias.zero_point) * (bias.scale.flatten() / step).round()
+        sums = torch.cat([sums, sums + offsets])
     return max(int(sums.max()), -int(sums.min()) - 1, 0).bit_length() + 1

@@ -7,6 +7,8 @@ from core.backend import BaseManager
 from core.backend.discovery import Plugin, installed_plugins
 from core.errors import PluginError, warn
 
+Target = str | type[BaseManager]
+
 _HOW_TO_GET = (
     "Each target is a package of its own. Install one with `pip install PATH`, where PATH is a folder under plugins/ "
     "in the core-quant repository, or install your vendor's plugin."
@@ -21,7 +23,7 @@ def targets() -> Mapping[str, type[BaseManager]]:
     return managers
 
 
-def manager_for(target: str | type[BaseManager]) -> type[BaseManager]:
+def manager_for(target: Target) -> type[BaseManager]:
     if isinstance(target, type) and issubclass(target, BaseManager):
         return target
     if not isinstance(target, str):

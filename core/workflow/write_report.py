@@ -71,9 +71,8 @@ def _calls(model: nn.Module, batches: Iterable[Any]) -> Iterator[Inputs]:
 
 def _page(name: str, layers: dict[str, Observed], costs: Summary | None) -> str:
     title = html.escape(f"Quantization of {name}")
-    totals = (
-        "Costs are missing, since they need a float32 model that can be traced." if costs is None else costs._totals()
-    )
+    missing = "Costs are missing, since they need a float32 model that can be traced."
+    totals = missing if costs is None else costs._totals()
     ordered = sorted(layers.items(), key=lambda item: -item[1].error)
     largest = max((each.error for each in layers.values() if math.isfinite(each.error)), default=0.0)
     sections = "\n".join(_section(path, each, largest, costs) for path, each in ordered)

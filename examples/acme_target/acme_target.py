@@ -34,10 +34,8 @@ class DenseHandler(ONNXBaseHandler):
     handled_layer = QuantLinear
 
     def prepare_for_export(self, site):
-        layer, grid = site.layer, site.input_grids[0]
-        is_float = layer.bias is None or layer.bias_quant is None
-        self.register_buffer("weight", layer.quant_weight(grid).value)
-        self.register_buffer("bias", layer.bias if is_float else layer.quant_bias(grid).value)
+        self.register_buffer("weight", site.weight.data)
+        self.register_buffer("bias", None if site.bias is None else site.bias.data)
 
     def symbolic_execution(self, x):
         return dense(x, self.weight, self.bias)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import itertools
 
 import pytest
@@ -14,8 +15,9 @@ from torch import nn
 import core
 from core import ptq
 from core.nn import QuantConv2d, QuantIdentity, QuantLinear, QuantReLU
-from core.ptq import lattice
 from core.quant import MSE, Binary, Int, Learned, MinMax, Percentile, Quantizer, Ternary
+
+lattice = importlib.import_module("core.ptq.gptq")  # `ptq.gptq` is the function
 
 METHODS = [ptq.optimize, ptq.equalize, ptq.gptq, ptq.correct_bias]
 QUIET = {"progress": False}

@@ -17,20 +17,13 @@ def simplify(model: ir.Model, input_names: Sequence[str], output_names: Sequence
     """Folds constants outside placeholders, removes what is unused, and names the inputs, outputs and initializers."""
     graph = model.graph
     common.InlinePass()(model)
-    onnxscript.optimizer.fold_constants(
-        model,
-        onnx_shape_inference=True,
-        should_fold=lambda node: False if PLACEHOLDER_MARK in node.metadata_props else None,
-    )
-    for step in (
-        common.IdentityEliminationPass(),
-        common.RemoveUnusedNodesPass(),
-        common.RemoveUnusedFunctionsPass(),
-        common.RemoveUnusedOpsetsPass(),
-        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        common.OutputFixPass(),
-    ):
-        step(model)
+    verdicts = {node: False for node in graph.all_nodes() if PLACEHOLDER_MARK in node.metadata_props}
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=verdicts.get)
+    common.IdentityEliminationPass()(model)
+    for removal in (common.RemoveUnusedNodesPass, common.RemoveUnusedFunctionsPass, common.RemoveUnusedOpsetsPass):
+        removal()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.OutputFixPass()(model)
     for value in list(graph.initializers.values()):
         assert value.name is not None
         if value.name.removeprefix(root) not in graph.initializers:

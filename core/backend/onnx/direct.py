@@ -5,6 +5,7 @@ whole model goes to the exporter.
 """
 
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _ELEMENTWISE = {name: name.title() for name in ("relu", "sigmoid", "tanh", "add"
 _RESHAPES = torch_functions("reshape view flatten")
 _KNOWN = {*torch_functions(" ".join(_ELEMENTWISE)), *_RESHAPES, torch.cat, F.avg_pool2d, F.hardtanh, F.batch_norm}
 _KNOWN |= {F.dropout, Tensor.permute}
+_RESULTS = weakref.WeakKeyDictionary[Any, dict[str, Any]]()  # of each placeholder by its call, as meta kernels are slow
 
 
 class _Call(NamedTuple):
@@ -78,9 +80,13 @@ class _Listener(TorchFunctionMode):
             return func(*args, **kwargs)
         self._is_stuck |= not (is_placeholder or func in _KNOWN) or bool(kwargs.get("inplace"))
         _require(not self._is_stuck)
-        given = map_leaves(lambda x: x.to("meta") if isinstance(x, Tensor) else x, (args, kwargs))
-        result = (func.body if is_placeholder else func)(*given[0], **given[1])
-        if func in _RESHAPES and result is given[0][0]:  # a `flatten` with nothing to do
+        call = map_leaves(lambda x: (x.shape, x.dtype) if isinstance(x, Tensor) else x, (args, kwargs))
+        results, key = _RESULTS.setdefault(func, {}) if is_placeholder else {}, repr(call)
+        if key not in results:
+            given = map_leaves(lambda x: x.to("meta") if isinstance(x, Tensor) else x, (args, kwargs))
+            result = (func.body if is_placeholder else func)(*given[0], **given[1])
+            results[key] = None if func in _RESHAPES and result is given[0][0] else result
+        if (result := results[key]) is None:  # a `flatten` with nothing to do
             return args[0]
         self.calls.append(_Call(func, args, kwargs, result.new_empty(result.shape)))
         return self.calls[-1].result
@@ -138,10 +144,12 @@ class _Writer:
             _require(len(args) == len(tensors) == (2 if len(name) == 3 else 1) and not any(kwargs.values()))
             return name, self._node(_ELEMENTWISE[name], tensors)
         if function in _RESHAPES:
+            given: Any = leaves(args[1:]) if name != "flatten" and len(leaves(args[1:])) == len(shape) else shape
+            shape = [-1 if asked == -1 else size for asked, size in zip(given, shape, strict=True)]
             return "view", self._node("Reshape", [args[0], self._sizes(shape)], allowzero=1)
         if function is Tensor.permute:
             return name, self._node("Transpose", tensors, perm=[dim % len(shape) for dim in leaves(args[1:])])
-        given: Any = named_arguments(function, args, kwargs)
+        given = named_arguments(function, args, kwargs)
         if function is F.dropout:
             _require(not given["training"])
             return "clone", self._node("Identity", tensors)
@@ -160,19 +168,22 @@ class _Writer:
         sizes = given["kernel_size"], given.get("stride") or given["kernel_size"], given.get("padding", 0)
         kernel, strides, pads = ((leaves(each) * 2)[:2] for each in sizes)
         options = {"count_include_pad": int(given.get("count_include_pad", True)), "ceil_mode": 0, "pads": pads * 2}
-        return name, self._node(
-            "AveragePool", tensors, **options, auto_pad="NOTSET", strides=strides, kernel_shape=kernel
-        )
+        options |= {"auto_pad": "NOTSET", "strides": strides, "kernel_shape": kernel}
+        return name, self._node("AveragePool", tensors, **options)
 
     def _sizes(self, shape: list[Any]) -> ir.Value:
-        source = next((x for x in self._graph.inputs if x.shape and x.shape[0] == BATCH), None)
-        parts = [
-            self._node("Shape", [source], end=1, start=0).outputs[0]
-            if size == BATCH
-            else self._constant([size], ir.DataType.INT64)
-            for size in shape
-        ]
+        parts = [self._batch_size() if size == BATCH else self._constant([size], ir.DataType.INT64) for size in shape]
         return self._node("Concat", parts, axis=0).outputs[0]
+
+    def _batch_size(self) -> ir.Value:
+        if not self._counts[BATCH]:
+            read = ir.node(
+                "Shape", [next(x for x in self._graph.inputs if BATCH in (x.shape or ()))], {"end": 1, "start": 0}
+            )
+            self._graph.insert_before(self._graph[0], [read, ir.node("Squeeze", read.outputs)])
+        self._counts[BATCH] += 1
+        inputs = self._graph[1].outputs[0], self._constant([-1], ir.DataType.INT64)
+        return self._node("Reshape", inputs, allowzero=0).outputs[0]
 
 
 def _pattern(run: _Listener, call: _Call) -> Any:

@@ -1,28 +1,28 @@
 """Handlers for layers without weights, which most ONNX targets write alike."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from core import nn as qnn
 from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
-from core.backend.onnx.ops import max_pool, torch_pads
+from core.backend.onnx.ops import conv, max_pool, torch_pads
 from core.graph.signatures import named_arguments
 from core.graph.sites.site import Site
-from core.nn import QuantCat, QuantDropout, QuantEltwiseAdd, QuantMaxPool1d, QuantMaxPool2d, QuantUpsample
 
 
 class PlainHandler(ONNXBaseHandler):
     """Writes an Add, a Concat, or nothing for a dropout. These layers' quantizers are sites of their own."""
 
-    handled_layer = (QuantEltwiseAdd, QuantCat, QuantDropout)
+    handled_layer = (qnn.QuantEltwiseAdd, qnn.QuantCat, qnn.QuantDropout)
 
     def prepare_for_export(self, site: Site) -> None:
         pass
 
     def symbolic_execution(self, x: Any, other: Any = None) -> Any:
-        if isinstance(layer := self.site.layer, QuantCat):
+        if isinstance(layer := self.site.layer, qnn.QuantCat):
             return torch.cat(list(x), layer.dim if other is None else other)
         return x if other is None else x + other
 
@@ -30,7 +30,7 @@ class PlainHandler(ONNXBaseHandler):
 class MaxPoolHandler(ONNXBaseHandler):
     """Writes a MaxPool with the attributes in `window`. torch's exporter would miscount the windows of `ceil_mode`."""
 
-    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d)
+    handled_layer = (qnn.QuantMaxPool1d, qnn.QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d)
 
     def prepare_for_export(self, site: Site) -> None:
         self.with_indices = site.layer if site.output_shape is None else None
@@ -49,13 +49,58 @@ class MaxPoolHandler(ONNXBaseHandler):
         return max_pool(x, **window)
 
 
+class AvgPoolHandler(ONNXBaseHandler):
+    """Writes an AveragePool where that is torch's arithmetic; else the windows' sums, divided as torch divides them.
+
+    torch's exporter would drop `divisor_override`, and miscount the windows of `ceil_mode`.
+    """
+
+    handled_layer: ClassVar[Any] = (qnn.QuantAdaptiveAvgPool2d, qnn.QuantAvgPool2d, nn.AvgPool2d)
+
+    def prepare_for_export(self, site: Site) -> None:
+        self.pool = pool = self.ordinary(site)
+        self.window = window = {} if pool is None else Kernel2dApplHandler.window(site, pool)
+        if pool is not None and (pool.divisor_override or window["pads"][:2] != window["pads"][2:]):
+            self.divisors = nn.Buffer(self.divisors_of(site, pool))
+            self.ones = nn.Buffer(torch.ones(site.input_shapes[0][-3], 1, *window["kernel_shape"]))
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        if x.dim() == 3:
+            return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if self.pool is None:
+            return F.adaptive_avg_pool2d(x, self.site.operation.output_size)
+        if self._buffers:
+            return conv(x, self.ones, group=len(self.ones), **self.window) / self.divisors
+        return self.average(x, self.pool)
+
+    def average(self, x: Tensor, pool: nn.AvgPool2d) -> Tensor:
+        """The AveragePool node."""
+        kernel, strides, pads = (self.window[name] for name in ("kernel_shape", "strides", "pads"))
+        return F.avg_pool2d(x, kernel, strides, pads[:2], False, pool.count_include_pad)
+
+    @staticmethod
+    def ordinary(site: Site) -> nn.AvgPool2d | None:
+        """The site's pool. For an adaptive one, the ordinary pool that does the same, if there is one."""
+        if isinstance(site.operation, nn.AvgPool2d):
+            return site.operation
+        (height, width), (rows, columns) = site.input_shapes[0][-2:], list(site.output_shape or ())[-2:]
+        return None if height % rows or width % columns else nn.AvgPool2d((height // rows, width // columns))
+
+    @staticmethod
+    def divisors_of(site: Site, pool: nn.AvgPool2d) -> Tensor:
+        """What torch divides each window's sum by."""
+        ones = torch.ones(1, 1, *site.input_shapes[0][-2:], dtype=torch.float64)
+        counts = F.avg_pool2d(ones, pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode, divisor_override=1)
+        return (counts / nn.AvgPool2d.forward(pool, ones)).round().float()
+
+
 class UpsampleHandler(ONNXBaseHandler):
     """Writes a Resize, or a Gather for each dimension where the nearest modes do not simply repeat each value.
 
     There, a pixel can lie on the border between two, and each consumer's float arithmetic takes its own side.
     """
 
-    handled_layer = (QuantUpsample, nn.Upsample, F.interpolate)
+    handled_layer = (qnn.QuantUpsample, nn.Upsample, F.interpolate)
 
     def prepare_for_export(self, site: Site) -> None:
         given: Any = vars(site.layer) if site.layer else named_arguments(F.interpolate, site.args, site.kwargs)

@@ -29,16 +29,9 @@ _NAMED_PASSES = {
     "extract_constant_to_initializer": lambda: common.LiftConstantsToInitializersPass(True, size_limit=0),
     "eliminate_unused_initializer": common.RemoveUnusedNodesPass,
 }
-_RESERVED = {
-    "dynamo": "The file is always written by the dynamo exporter.",
-    "dynamic_axes": "Only the batch can vary; use `dynamic_batch`.",
-    "dynamic_shapes": "Only the batch can vary; use `dynamic_batch`.",
-    "export_params": "The weights are always in the file.",
-    "external_data": "The weights are always in the file.",
-    "f": "Use `path`.",
-    "args": "Use `example`.",
-    "kwargs": "Use `example`.",
-}
+_RESERVED = {"dynamo": "Leave it out.", "f": "Use `path`.", "args": "Use `example`.", "kwargs": "Use `example`."}
+_RESERVED |= dict.fromkeys(("dynamic_axes", "dynamic_shapes"), "Only the batch can vary; use `dynamic_batch`.")
+_RESERVED |= dict.fromkeys(("export_params", "external_data"), "The weights are always in the file.")
 
 
 class ONNXBaseManager(BaseManager):
@@ -100,9 +93,8 @@ class ONNXBaseManager(BaseManager):
             if input_t is None:
                 input_t = torch.rand(tuple(input_shape), generator=torch.Generator().manual_seed(0)) * 2 - 1
             elif isinstance(input_t, Tensor) and input_t.shape != tuple(input_shape):
-                raise ConfigError(
-                    f"`input_t` does not have the shape {tuple(input_shape)}.", "Pass only one of the two."
-                )
+                cause = f"`input_t` does not have the shape {tuple(input_shape)}."
+                raise ConfigError(cause, "Pass only one of the two.")
         return cls.export(module, input_t, export_path, **options)
 
     def write(self, lowered: LoweredModel) -> onnx.ModelProto:
@@ -110,9 +102,8 @@ class ONNXBaseManager(BaseManager):
         for step in self.onnx_passes:
             if isinstance(step, str):
                 if step not in _NAMED_PASSES:
-                    raise PluginError(
-                        f"there is no pass `{step}`.", suggestion(step, _NAMED_PASSES), type(self).__name__
-                    )
+                    cause = f"there is no pass `{step}`."
+                    raise PluginError(cause, suggestion(step, _NAMED_PASSES), type(self).__name__)
                 step = _NAMED_PASSES[step]()
             model = step(model).model
         while len(model.graph.outputs) > len(lowered.output_names):  # the debug markers
@@ -129,9 +120,8 @@ class ONNXBaseManager(BaseManager):
                 onnx.checker.check_model(model, full_check=True)
             except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
                 remedy = "Replace the operator that the message names, or report this to the makers of the target."
-                raise UnsupportedError(
-                    f"the ONNX checker rejects the file: {first_line(error)}", remedy, site_named_in(str(error), model)
-                ) from error
+                cause = f"the ONNX checker rejects the file: {first_line(error)}"
+                raise UnsupportedError(cause, remedy, site_named_in(str(error), model)) from error
         return model
 
     def serialize(self, model: onnx.ModelProto) -> bytes:
@@ -157,10 +147,8 @@ class ONNXBaseManager(BaseManager):
         return {by_name[name]: value for name, value in zip(names, values, strict=True)}
 
     def __option_names(self) -> list[str]:
-        functions = [
-            *[vars(cls)["__init__"] for cls in type(self).__mro__[:-1] if "__init__" in vars(cls)],
-            torch.onnx.export,
-        ]
+        inits = [vars(cls)["__init__"] for cls in type(self).__mro__[:-1] if "__init__" in vars(cls)]
+        functions = [*inits, torch.onnx.export]
         parameters = [p for function in functions for p in inspect.signature(function).parameters.values()]
         names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in _RESERVED]
         return list(dict.fromkeys([*names, "enable_onnx_checker"]))

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from core.backend.placeholders import placeholder
 
+Ints = Sequence[int]
+
 __all__ = ["conv", "conv_transpose", "matmul", "max_pool", "torch_pads"]
 
 
@@ -17,10 +19,10 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
     group: int,
 ) -> Tensor:
     """ONNX's Conv, in one or two dimensions."""
@@ -34,11 +36,11 @@ def conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    output_padding: Sequence[int],
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    output_padding: Ints,
     group: int,
 ) -> Tensor:
     """ONNX's ConvTranspose, in one or two dimensions."""
@@ -54,20 +56,13 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @placeholder("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    pads: Sequence[int],
-    dilations: Sequence[int] | None = None,
-) -> Tensor:
+def max_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints, pads: Ints, dilations: Ints | None = None) -> Tensor:
     """ONNX's MaxPool, in one or two dimensions."""
     function: Callable[..., Tensor] = F.max_pool1d if len(kernel_shape) == 1 else F.max_pool2d
     return function(F.pad(x, torch_pads(pads), value=-torch.inf), kernel_shape, strides, 0, dilations or 1)
 
 
-def torch_pads(pads: Sequence[int]) -> list[int]:
+def torch_pads(pads: Ints) -> list[int]:
     """From ONNX's order, all beginnings and then all ends, to `F.pad`'s: in pairs, from the last dimension."""
     dims = len(pads) // 2
     return [pads[dim + side] for dim in reversed(range(dims)) for side in (0, dims)]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -43,9 +43,8 @@ def compare(prepared: Prepared, inputs: Sequence[Tensor], observed: Mapping[fx.N
         before = values[node] if node in values else unrounded(node, values)
         if site is not None and noise.may_round(site, before):
             rounding.add(node)
-        is_noisy = node in rounding or (
-            site is not None and site.selects and not noisy.isdisjoint(node.all_input_nodes)
-        )
+        hands_on_noise = site is not None and site.selects and not noisy.isdisjoint(node.all_input_nodes)
+        is_noisy = node in rounding or hands_on_noise
         value, grid = _quantized(site, before), site.output_grid if site and site.quantizes else None
         if node not in observed:
             noisy.update([node] if is_noisy and grid is None else [])
@@ -82,10 +81,8 @@ def _slack(prepared: Prepared, last: fx.Node, before: Tensor, known: Values, rou
         return result if node is last else _quantized(site, result)
 
     nodes = [node for node in prepared.trace.graph.nodes if node in needed]
-    steps = (
-        functools.partial(step, torch.Generator().manual_seed(draw), sign)
-        for draw, sign in itertools.product(range(noise.DRAWS), (1, -1))
-    )
+    draws = itertools.product(range(noise.DRAWS), (1, -1))
+    steps = (functools.partial(step, torch.Generator().manual_seed(draw), sign) for draw, sign in draws)
     return noise.tolerance(before, (exact(Execution(nodes, known, each).run()[last]) for each in steps))
 
 
@@ -96,13 +93,7 @@ def _quantized(site: Site | None, value: Any) -> Any:
 
 
 def _judge(
-    node: fx.Node,
-    found: Tensor,
-    expected: Tensor,
-    before: Tensor,
-    measure: Callable[[], Tensor],
-    grid: Grid | None,
-    is_noisy: bool,
+    node: fx.Node, found: Tensor, expected: Tensor, before: Tensor, measure: Any, grid: Grid | None, is_noisy: bool
 ) -> Difference:
     """`before` is the model's value before it is rounded to `grid`, and `measure` gives its float noise.
 
@@ -138,9 +129,8 @@ def _judge(
                 f"explains. At worst, the file gives {theirs[worst].item():.8g} and the model {ours[worst].item():.8g}"
             )
             if local is not None:
-                fault += (
-                    f", from {real[worst].item() / local.scale[worst].item():.8g} steps of {local.scale[worst]:.8g}"
-                )
+                step = local.scale[worst].item()
+                fault += f", from {real[worst].item() / step:.8g} steps of {step:.8g}"
             return Difference(node, fault=fault + ".")
         if grid is not None and not slack.any() and (mode := _other_tie_rule(found, before, differs, grid)):
             return Difference(node, fault=f"on equal inputs, the file rounds {mode}, and the model {grid.rounding}.")
@@ -152,9 +142,8 @@ def _other_tie_rule(found: Tensor, before: Tensor, differs: Tensor, grid: Grid) 
     """Noise can move any one tie. It does not move exactly those that another rounding mode would."""
     if len(found[differs].unique()) < 3:
         return None
-    return next(
-        (mode for mode in ROUNDING if torch.equal(found, snap(before, attrs.evolve(grid, rounding=mode)))), None
-    )
+    grids = {mode: attrs.evolve(grid, rounding=mode) for mode in ROUNDING}
+    return next((mode for mode, other in grids.items() if torch.equal(found, snap(before, other))), None)
 
 
 def _near_boundary(found: Tensor, before: Tensor, slack: Tensor, grid: Grid) -> Tensor:

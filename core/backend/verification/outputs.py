@@ -12,9 +12,14 @@ from core.backend.report import Problem
 from core.backend.verification.comparison import Difference, compare, differing
 from core.errors import VerificationError
 from core.graph.inputs import Inputs
+from core.graph.isolation import has_own_code, release_memory
 from core.graph.notes import notes
 from core.graph.recording.execution import output_nodes
 from core.graph.sites.preparation import Prepared
+
+Batches = Iterable[Inputs]
+Run = Callable[[Sequence[Tensor]], list[Tensor]]  # gives the file's outputs
+Inspect = Callable[[Sequence[Tensor], Collection[str]], Mapping[str, Tensor]]  # and its values at these sites' keys
 
 _LOOK_AHEAD = 3
 _NOTABLE_SHARE = 0.01
@@ -48,6 +53,9 @@ class LayerMatch:
 class Verification:
     """The record of a file that matched its model. One that does not match raises `VerificationError` instead.
 
+    Float noise is measured: each operation that rounds is disturbed by up to 8 float32 epsilons, in 4 runs. A value may
+    differ by 4 times the largest effect in its tensor, leaving aside values over 1,024 times its size.
+
     Attributes:
         exact: Whether every output was equal, bit for bit.
         executor: What ran the file.
@@ -65,31 +73,22 @@ class Verification:
     layers: Mapping[str, LayerMatch] = attrs.field(repr=False)
 
     def __str__(self) -> str:
-        match = (
-            "bit for bit" if self.exact else f"up to float noise (outputs differ by {self.max_difference:.3g} at most)"
-        )
+        inexact = f"up to float noise (outputs differ by {self.max_difference:.3g} at most)"
+        match = "bit for bit" if self.exact else inexact
         return f"Verified {match} in {self.executor}, on {self.samples} samples: {self.inputs}."
 
 
 def verify_file(
-    prepared: Prepared,
-    batches: Iterable[Inputs],
-    drawn: Iterable[Inputs],
-    run: Callable[[Sequence[Tensor]], list[Tensor]],
-    inspect: Callable[[Sequence[Tensor], Collection[str]], Mapping[str, Tensor]],
-    executor: str,
-    description: str,
+    prepared: Prepared, batches: Batches, drawn: Batches, run: Run, inspect: Inspect, executor: str, description: str
 ) -> Verification:
-    """Compares a file with its model on the given `batches`, then on those of `drawn` for which the model gives no NaN.
-
-    `run` gives the file's outputs, and `inspect` its values at those of the sites' keys that it can see.
-    """
+    """Compares a file with its model on the given `batches`, then on those of `drawn` that give the model no NaN."""
     quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
     outputs = output_nodes(prepared.trace.graph)
     layers = {notes(node).name: LayerMatch() for node in (*quantizers, *outputs)}
 
     def examine(inputs: Inputs, expected: list[Tensor]) -> tuple[list[Difference], float]:
         """The differences, of which the last may be a fault, and the largest in an output. Equal outputs give none."""
+        release_memory()
         found = run(inputs.tensors)
         _require_faithful(prepared, inputs, expected, found)
         if all(map(_identical, found, expected)):
@@ -99,6 +98,7 @@ def verify_file(
         def compare_at(nodes: Iterable[fx.Node]) -> list[Difference]:
             by_key = {prepared.sites[node].key: node for node in nodes if node not in at_outputs}
             observed = {by_key[key]: x for key, x in inspect(inputs.tensors, by_key).items() if key in by_key}
+            release_memory()
             return compare(prepared, inputs.cloned().tensors, observed | at_outputs)
 
         # Only quantized values are read out at first. Reading a float one would undo the executor's fusions.
@@ -109,7 +109,7 @@ def verify_file(
         gaps = [(a.double() - b.double())[differing(a, b)].abs() for a, b in zip(found, expected, strict=True)]
         return differences, float(torch.cat(gaps).max())
 
-    def cases(source: Iterable[Inputs], skips_nan: bool) -> Iterator[list[tuple[Inputs, list[Tensor]]]]:
+    def cases(source: Batches, skips_nan: bool) -> Iterator[list[tuple[Inputs, list[Tensor]]]]:
         for batch in source:
             pairs = [(inputs, prepared.trace.run_model(inputs)) for inputs in prepared.pieces(batch)]
             yield [pair for pair in pairs if not (skips_nan and any(y.isnan().any() for y in pair[1]))]
@@ -128,27 +128,17 @@ def verify_file(
                 moved[each.node] += each.moved
                 share = moved[each.node] / (each.size * len(pieces)) if each.moved and moved[each.node] >= _FEW else 0.0
                 so_far = layers[notes(each.node).name]
-                layers[notes(each.node).name] = LayerMatch(
-                    so_far.differing + each.count,
-                    max(so_far.max_difference, each.largest),
-                    max(so_far.moved_share, share),
-                )
+                most = max(so_far.max_difference, each.largest), max(so_far.moved_share, share)
+                layers[notes(each.node).name] = LayerMatch(so_far.differing + each.count, *most)
     return Verification(exact, executor, description, samples, largest, layers)
 
 
 def noise_warnings(verification: Verification) -> list[Problem]:
     """Float noise is allowed. But where many values sit exactly on a boundary, it decides what the network computes."""
     remedy = "Use `power_of_two=True` for its scale, and for the weights and the inputs of the layer before it."
-    return [
-        Problem(
-            name,
-            f"float noise decides {match.moved_share:.1%} of its codes, so the file differs there.",
-            remedy,
-            "warning",
-        )
-        for name, match in verification.layers.items()
-        if match.moved_share > _NOTABLE_SHARE
-    ]
+    message = "float noise decides {:.1%} of its codes, so the file differs there."
+    shares = {name: match.moved_share for name, match in verification.layers.items()}
+    return [Problem(name, message.format(x), remedy, "warning") for name, x in shares.items() if x > _NOTABLE_SHARE]
 
 
 def _earliest_fault(prepared: Prepared, differences: list[Difference], executor: str) -> VerificationError:
@@ -166,7 +156,7 @@ def _require_faithful(prepared: Prepared, inputs: Inputs, expected: list[Tensor]
         raise VerificationError(f"the file has {len(found)} outputs, and the model {len(expected)}.", _REMEDY, name)
     if all(map(_identical, found, expected)):
         return
-    if not trace.replays(inputs, expected):
+    if has_own_code(trace.model) and not trace.replays(inputs, expected):
         cause = "on some inputs the model does something other than it did on the example."
         raise VerificationError(cause, "Make `forward` in eval mode a pure function of its inputs.", name)
     first: dict[fx.Node, Tensor] = {}

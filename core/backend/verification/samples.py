@@ -47,11 +47,9 @@ def drawn_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[Input
             yield like.replace([_draw(kind, x, bounds, grid, generator) for x, bounds, grid in parts])
 
 
-def _draw(
-    kind: str, like: Tensor, bounds: tuple[float, float], grid: Grid | None, generator: torch.Generator
-) -> Tensor:
+def _draw(kind: str, like: Tensor, bounds: Sequence[float], grid: Grid | None, generator: torch.Generator) -> Tensor:
     if kind == "range" or grid is None:
-        return uniform_like(like, *bounds, generator)
+        return uniform_like(like, bounds[0], bounds[1], generator)
     scale = grid.scale.detach().amax()
     low, high = grid.step_range
     margin = 1 + (high - low) / 32

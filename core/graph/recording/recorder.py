@@ -99,10 +99,8 @@ class Recorder(TorchFunctionMode):
         reads_values = name in VALUE_READS and self._among(self._varying, (node_args, node_kwargs))
         reads_count = name in (*_SIZES, "__len__") and self._among(self._ragged, node_args[:1])
         if (reads_values or reads_count) and not self.in_hook:
-            raise self.error(
-                f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there",
-                "Keep the computation in tensors, for example with `torch.where`.",
-            )
+            cause = f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there"
+            raise self.error(cause, "Keep the computation in tensors, for example with `torch.where`.")
         if name in _SIZES and node_args[0].op != "get_attr":
             return self._sizes(result, function, node_args, node_kwargs)
         node_kwargs.pop("out", None)

@@ -1,6 +1,7 @@
 """Replays a trace against its model, on other values and at other batch sizes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from core.tensor.quant_tensor import exact
 
 # The batch sizes at which a branch on sizes must go as it went.
 _GUARDED_SIZES = (*range(1, 1025), *[2**power + odd for power in range(11, 25) for odd in (0, 1)])
+Dims = Collection[tuple[int, int]]
 _SIZES = (2, 3, 1)  # at which a trace is replayed
 LARGE_SIZE = 10_007
 _PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
@@ -128,10 +130,8 @@ class _Replays:
     def _differs_on_a_large_batch(self) -> bool:
         """`len(x) > 64` and `range(0, n, 64)` leave no guard, so it records a small and a large batch of no data."""
         model, example = without_hooks(self._trace.model), self._trace.example
-        small, large = (
-            outline(lambda x: record(model, x, self._handled).graph, example, example.batch_dims, size)
-            for size in (2, LARGE_SIZE)
-        )
+        at = functools.partial(outline, lambda x: record(model, x, self._handled).graph, example, example.batch_dims)
+        small, large = at(2), at(LARGE_SIZE)
         return small is not None and large is not None and first_difference(small, large, (2, LARGE_SIZE)) is not None
 
 
@@ -149,9 +149,7 @@ def without_hooks(model: nn.Module) -> nn.Module:
     return model
 
 
-def outline(
-    recording: Callable[[Inputs], fx.Graph], example: Inputs, dims: Collection[tuple[int, int]], size: int
-) -> fx.Graph | None:
+def outline(recording: Callable[[Inputs], fx.Graph], example: Inputs, dims: Dims, size: int) -> fx.Graph | None:
     """The graph for inputs without data, in which each of `dims`, an input's index and its dimension, has this size.
 
     None if the model needs real data or refuses the size, which says nothing against a trace.

@@ -21,6 +21,8 @@ from core.graph.scripted import is_scripted
 from core.graph.wrappers import guard
 from core.tensor.quant_tensor import plain
 
+IsWhole = Callable[[nn.Module], bool]
+
 _Recorder = TypeVar("_Recorder", bound=Recorder)
 
 
@@ -57,9 +59,8 @@ def record(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) ->
     outputs, tensors = Tree.split(result, "output", taken=example.tree.names)
     if not tensors or any(constant is not None for constant in outputs.constants):
         kinds = "".join({f", such as a {type(x).__name__}" for x in outputs.constants[-1:] if x is not None})
-        remedy = (
-            "Return tensors, alone or in tuples, lists and dicts. For transformers, set `config.use_cache = False`."
-        )
+        remedy = "Return tensors, alone or in tuples, lists and dicts. "
+        remedy += "For transformers, set `config.use_cache = False`."
         raise TraceError(f"the model returns something other than tensors{kinds}.", remedy, name)
     return Trace(model, finished(recorder, tensors), example, outputs, recorder.reads_sizes)
 
@@ -74,9 +75,7 @@ def finished(recorder: Recorder, outputs: list[Tensor]) -> fx.Graph:
     return recorder.graph
 
 
-def listen(
-    kind: type[_Recorder], model: nn.Module, example: Inputs, is_whole: Callable[[nn.Module], bool]
-) -> tuple[_Recorder, Any]:
+def listen(kind: type[_Recorder], model: nn.Module, example: Inputs, is_whole: IsWhole) -> tuple[_Recorder, Any]:
     """Runs the model under a new recorder, and returns that and the result. Whole modules are single nodes.
 
     Libraries such as transformers take shortcuts that depend on values, unless they see that they are being compiled.
@@ -90,9 +89,7 @@ def listen(
         raise error
 
 
-def _listen(
-    kind: type[_Recorder], model: nn.Module, example: Inputs, is_whole: Callable[[nn.Module], bool]
-) -> tuple[_Recorder, Any]:
+def _listen(kind: type[_Recorder], model: nn.Module, example: Inputs, is_whole: IsWhole) -> tuple[_Recorder, Any]:
     recorder = kind(model)
     inputs = example.cloned()
     for input_name, tensor in zip(inputs.tree.names, inputs.tensors, strict=True):
@@ -109,15 +106,13 @@ def _listen(
 
 def example_error(model: nn.Module, example: Inputs, error: Exception, scope: list[str]) -> TraceError:
     given = ", ".join(f"{tuple(x.shape)} of {x.dtype}" for x in example.tensors)
-    return TraceError(
-        f"the model fails on the example, {given}: {type(error).__name__}: {error} ({failing_line(error)})",
-        "Pass an `example` that the model runs on, with its batch dimension.",
-        next(filter(None, reversed(scope)), type(model).__name__),
-    )
+    cause = f"the model fails on the example, {given}: {type(error).__name__}: {error} ({failing_line(error)})"
+    remedy = "Pass an `example` that the model runs on, with its batch dimension."
+    return TraceError(cause, remedy, next(filter(None, reversed(scope)), type(model).__name__))
 
 
 @contextlib.contextmanager
-def _listening(model: nn.Module, recorder: Recorder, is_whole: Callable[[nn.Module], bool]) -> Iterator[None]:
+def _listening(model: nn.Module, recorder: Recorder, is_whole: IsWhole) -> Iterator[None]:
     """Wraps each instance's `forward`. Hooks then run outside a layer's node, and are recorded as the code they are."""
 
     def scoped(path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -42,15 +42,13 @@ class OpenAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         is_batched, inputs = query.dim() == 3, (query, key, value)
         distinct = {id(x): x for x in inputs}
-        projected = {
-            at: self._by_head(F.linear(x, self.in_proj_weight, self.in_proj_bias)) for at, x in distinct.items()
-        }
+        weights_in = self.in_proj_weight, self.in_proj_bias
+        projected = {at: self._by_head(F.linear(x, *weights_in)) for at, x in distinct.items()}
         q, k, v = (projected[id(x)][part] for part, x in enumerate(inputs))
         scores = q @ k.mT / math.sqrt(self.head_dim)
         if attn_mask is not None:
-            scores = _masked(
-                scores, attn_mask.unflatten(0, (-1, self.num_heads)) if attn_mask.dim() == 3 else attn_mask
-            )
+            by_head = attn_mask.unflatten(0, (-1, self.num_heads)) if attn_mask.dim() == 3 else attn_mask
+            scores = _masked(scores, by_head)
         if key_padding_mask is not None:
             scores = _masked(scores, key_padding_mask[..., None, None, :])
         if need_weights or (attn_mask is None and key_padding_mask is None):

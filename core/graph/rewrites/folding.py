@@ -1,5 +1,6 @@
 """Folds batch norms into the layers before them, or makes quantized layers of them."""
 
+import torch
 from torch import fx, nn
 
 from core._torch import BatchNorm
@@ -9,6 +10,8 @@ from core.graph.rewrites.editor import Editor, readers
 from core.nn import QuantScaleBias
 from core.nn.scale_bias import affine_of
 from core.nn.weighted import WeightedLayer
+
+_ROWS = 32  # of a weight at a time, since the product is taken in float64
 
 
 def fold_batch_norms(editor: Editor) -> None:
@@ -64,17 +67,15 @@ def _foldable_into(editor: Editor, norm: BatchNorm) -> WeightedLayer | None:
     if any(len(readers(x)) != 1 or len(notes(x).shape) != layer.weight.dim() for x in sources):
         return None
     modes = {notes(call).only_when for call in (*sources, *editor.calls(norm))}
-    return (
-        layer
-        if editor.is_private(layer) and editor.is_private(norm) and not _always_trains(editor, norm) and len(modes) == 1
-        else None
-    )
+    are_private = editor.is_private(layer) and editor.is_private(norm)
+    return layer if are_private and not _always_trains(editor, norm) and len(modes) == 1 else None
 
 
 def _fold(layer: WeightedLayer, norm: BatchNorm) -> None:
     weight, (gain, offset) = layer.weight, affine_of(norm)
     bias = offset if layer.bias is None else layer.bias.cpu() * gain + offset
-    folded = layer.weight_as_stored(layer.weight_by_output(weight.cpu()) * gain.view(-1, *[1] * (weight.dim() - 1)))
+    parts = layer.weight_by_output(weight.cpu()).split(_ROWS), gain.view(-1, *[1] * (weight.dim() - 1)).split(_ROWS)
+    folded = layer.weight_as_stored(torch.cat([(rows * gains).to(weight) for rows, gains in zip(*parts, strict=True)]))
     trains_bias = weight.requires_grad if layer.bias is None else layer.bias.requires_grad
-    layer.weight = nn.Parameter(folded.to(weight), weight.requires_grad)
+    layer.weight = nn.Parameter(folded, weight.requires_grad)
     layer.bias = nn.Parameter(bias.to(weight), trains_bias)

@@ -1,34 +1,23 @@
 """Puts the activation quantizers where a recipe wants them: one for each call site."""
 
 import itertools
+import math
 from collections import defaultdict
 from typing import Any
 
 from torch import fx, nn
 
+from core import nn as qnn
 from core.graph import runtime
 from core.graph.notes import notes
 from core.graph.rewrites.editor import Editor, called_name, is_activation, readers
 from core.graph.rewrites.functional import channels_of
 from core.graph.trainable.modes import is_choice
-from core.nn import (
-    QuantActivation,
-    QuantAdaptiveAvgPool2d,
-    QuantAvgPool2d,
-    QuantCat,
-    QuantEltwiseAdd,
-    QuantHardTanh,
-    QuantIdentity,
-    QuantLayer,
-    QuantReLU,
-    QuantSigmoid,
-    QuantTanh,
-)
 from core.nn.weighted import WeightedLayer
 from core.quant import LearnedBits, Recipe
 
-_CLAMPS = (nn.ReLU, nn.Hardtanh, QuantActivation)  # each is one kernel with the layer before it
-_ACTIVATIONS: dict[type, Any] = {nn.ReLU: QuantReLU, nn.Sigmoid: QuantSigmoid, nn.Tanh: QuantTanh}
+_CLAMPS = (nn.ReLU, nn.Hardtanh, qnn.QuantActivation)  # each is one kernel with the layer before it
+_ACTIVATIONS: dict[type, Any] = {nn.ReLU: qnn.QuantReLU, nn.Sigmoid: qnn.QuantSigmoid, nn.Tanh: qnn.QuantTanh}
 _FUSED = (*_CLAMPS, *_ACTIVATIONS)  # each has a quantized layer of its own
 _AVERAGES = (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
 _AVERAGE_FUNCTIONS = ("mean", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
@@ -82,9 +71,9 @@ class Placement:
             self._want_result(self._fused_end(node))
 
     def _shares_scale(self, layer: Any) -> bool:
-        if isinstance(layer, QuantCat):
+        if isinstance(layer, qnn.QuantCat):
             return self._recipe.share_cat_scale
-        return isinstance(layer, QuantEltwiseAdd) and self._recipe.share_add_scale
+        return isinstance(layer, qnn.QuantEltwiseAdd) and self._recipe.share_add_scale
 
     def _want_result(self, node: fx.Node) -> None:
         self._wanted[node] = readers(node)
@@ -98,7 +87,7 @@ class Placement:
         top = chain[-1]
         if self._recipe.quantize_late:
             is_served = any(reader in self._wanted.get(source, ()) for reader, source in itertools.pairwise(chain))
-            if isinstance(layer := self._editor.layer(top), QuantCat) and self._shares_scale(layer):
+            if isinstance(layer := self._editor.layer(top), qnn.QuantCat) and self._shares_scale(layer):
                 self._want_result(top)
             elif not is_served:
                 self._wanted[first].append(node)
@@ -145,7 +134,7 @@ class Placement:
         is_for_all = set(needing) >= set(everyone)
         own = self._own_layer(source) if is_for_all else None
         reader = editor.layer(needing[0]) if len(needing) == 1 else None
-        if isinstance(layer, QuantCat) and layer.input_quant is not None:
+        if isinstance(layer, qnn.QuantCat) and layer.input_quant is not None:
             self._carriers.add(source)
         elif own is not None:
             if own is not layer:
@@ -155,26 +144,26 @@ class Placement:
         elif isinstance(reader, WeightedLayer) and len(editor.calls(reader)) == 1:
             self._fill(reader, "input_quant", source)
         else:
-            alone = QuantIdentity(None, channels=channels_of(source))
+            alone = qnn.QuantIdentity(None, channels=channels_of(source))
             path = editor.add(f"{self._name(source)}_quant", alone)
             self._fill(alone, "act_quant", source)
             self._carriers.add(editor.after(source, path, needing))
 
-    def _own_layer(self, node: fx.Node) -> QuantLayer | None:
+    def _own_layer(self, node: fx.Node) -> qnn.QuantLayer | None:
         """A layer for this call alone that computes the node and has a slot for its result."""
-        layer, options = self._editor.layer(node), {"channels": channels_of(node)}
-        if isinstance(layer, QuantLayer):
+        layer, options = self._editor.layer(node), dict[str, Any](channels=channels_of(node))
+        if isinstance(layer, qnn.QuantLayer):
             return layer if len(self._editor.calls(layer)) == 1 else None
         if isinstance(layer, nn.Hardtanh):
-            is_finite = abs(layer.min_val) + abs(layer.max_val) < float("inf")
-            return QuantHardTanh(None, min_val=layer.min_val, max_val=layer.max_val, **options) if is_finite else None  # type: ignore[arg-type]
+            options |= {"min_val": layer.min_val, "max_val": layer.max_val}
+            return qnn.QuantHardTanh(None, **options) if math.isfinite(layer.max_val - layer.min_val) else None
         if type(layer) in _ACTIVATIONS:
             return _ACTIVATIONS[type(layer)](None, **options)  # type: ignore[no-any-return]
         if isinstance(layer, nn.AvgPool2d):
             names = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
-            return QuantAvgPool2d(*[getattr(layer, name) for name in names], **options)  # type: ignore[arg-type]
+            return qnn.QuantAvgPool2d(*[getattr(layer, name) for name in names], **options)
         if isinstance(layer, nn.AdaptiveAvgPool2d):
-            return QuantAdaptiveAvgPool2d(layer.output_size, **options)  # type: ignore[arg-type]
+            return qnn.QuantAdaptiveAvgPool2d(layer.output_size, **options)  # type: ignore[arg-type]
         return None
 
     def _name(self, node: fx.Node) -> str:
@@ -197,16 +186,18 @@ class Placement:
             return True
         if is_choice(node):  # what training adds, such as noise, may be negative
             return False
-        joins = isinstance(layer, (QuantEltwiseAdd, QuantCat, *_AVERAGES)) or called_name(node) in _AVERAGE_FUNCTIONS
+        joins = (
+            isinstance(layer, (qnn.QuantEltwiseAdd, qnn.QuantCat, *_AVERAGES))
+            or called_name(node) in _AVERAGE_FUNCTIONS
+        )
         operands = [x for x in node.all_input_nodes if notes(x).is_float] if joins else node.all_input_nodes[:1]
         return bool(joins or notes(node).selects) and bool(operands) and all(notes(x).is_unsigned for x in operands)
 
     def _hand_on_grids(self) -> None:
         """QuantTensors flow only toward the layers with weights. Everything else, the caller too, gets plain ones."""
         editor = self._editor
-        paths = [
-            self._path_to_carrier(node) for node in editor.nodes() if isinstance(editor.layer(node), WeightedLayer)
-        ]
+        weighted = [node for node in editor.nodes() if isinstance(editor.layer(node), WeightedLayer)]
+        paths = map(self._path_to_carrier, weighted)
         carrying = {node for path in paths for node in path}
         for node in list(editor.graph.nodes):
             if notes(node).selects and node.args[0] in carrying and not notes(node.args[0]).is_float:
@@ -215,11 +206,8 @@ class Placement:
                 continue
             if node in self._carriers:
                 editor.layer(node).return_quant_tensor = True
-            others = [
-                x
-                for x in node.users
-                if not isinstance(editor.layer(x), WeightedLayer) and not _passes(x, carrying, node)
-            ]
+            others = [x for x in node.users if not isinstance(editor.layer(x), WeightedLayer)]
+            others = [x for x in others if not _passes(x, carrying, node)]
             if others:
                 editor.after(node, runtime.value_of, others)
 

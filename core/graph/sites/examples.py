@@ -50,11 +50,8 @@ def find_example(model: nn.Module, trial: Trial) -> Example:
                 is_sure = not watch.preceded and watch.layers.count(watch.layers[0]) == 1
                 guess = f"the file takes the shape {tuple(shape)}, which the first quantized layer last received"
                 return Example(inputs, "an input shaped like the last one", None if is_sure else guess)
-    raise ConfigError(
-        "the shape of its input is not known.",
-        "Pass `example=`: a tensor, a tuple of arguments or a dict of keywords.",
-        type(model).__name__,
-    )
+    remedy = "Pass `example=`: a tensor, a tuple of arguments or a dict of keywords."
+    raise ConfigError("the shape of its input is not known.", remedy, type(model).__name__)
 
 
 def _try(model: nn.Module, call: Any, trial: Trial) -> "tuple[Inputs, _Watch] | None":

@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn
 
 from core.errors import ConfigError, CoreError, NotCalibratedError, UnsupportedError
-from core.graph.inputs import Inputs
-from core.graph.isolation import eval_copy
+from core.graph.inputs import Inputs, unwrap
+from core.graph.isolation import eval_copy, has_own_code
 from core.graph.recording.execution import prune
 from core.graph.recording.replay import checked_trace
 from core.graph.recording.trace import Trace, record
@@ -34,15 +34,14 @@ class Prepared:
         return [inputs.take(1, start, self.example.inputs.batched) for start in range(inputs.batch_size)]
 
 
-def copy_with_example(model: nn.Module, example: Any) -> tuple[nn.Module, Example]:
-    copy = eval_copy(model)
+def copy_with_example(model: nn.Module, example: Any, may_share: bool = True) -> tuple[nn.Module, Example]:
+    """With `may_share`, the copy is not kept, so it needs no weights of its own if no foreign code can change them."""
+    copy = eval_copy(model, may_share and not has_own_code(unwrap(model)))
     if isinstance(example, str | os.PathLike):
         raise ConfigError("the example is a path.", f"Pass it as `path={str(example)!r}`.", type(copy).__name__)
     if example is not None:
         return copy, Example(Inputs.of_example(copy, example), "the example")
-    scout = eval_copy(
-        copy, shares_weights=True
-    )  # trying shapes overwrites the layers' hints, and sets provisional scales
+    scout = eval_copy(copy, shares_weights=True)  # trying shapes overwrites hints, and sets provisional scales
     return copy, find_example(scout, lambda: provisional_scales(scout))
 
 
@@ -52,23 +51,18 @@ def described(model: nn.Module, example: Any, provisional: bool = True) -> Prepa
 
 
 def prepare(
-    model: nn.Module,
-    example: Example,
-    handled: tuple[type, ...],
-    single_sample: bool,
-    provisional: bool = False,
-    replayed: bool = True,
+    model: nn.Module, example: Example, handled: Any, single: bool, provisional: bool = False, replayed: bool = True
 ) -> Prepared:
     """`model` is a copy. With `provisional`, scales that are not set yet are taken from the example.
 
-    Without `replayed`, the trace is not held against the model, and serves only to ask the handlers.
+    With `single`, it traces one sample. Without `replayed`, the trace is not checked, and serves only to ask handlers.
     """
     _require_float32(model, example.inputs)
     _require_numbers(model)
     if provisional:
         with provisional_scales(model):
             record(model, example.inputs, handled)
-    inputs = example.inputs.take(1) if single_sample else example.inputs
+    inputs = example.inputs.take(1) if single else example.inputs
     try:
         trace, obstacle = checked_trace(model, inputs, handled) if replayed else (record(model, inputs, handled), None)
         prune(trace.graph)  # of its guards
@@ -78,7 +72,7 @@ def prepare(
         note = " This target's files take one sample, so the model was run on the example's first."
         raise type(error)(error.cause + note, error.remedy, error.layer) from error
     sites, outputs = find_sites(trace)
-    looped = single_sample and obstacle is None and all(y.shape[:1] == (1,) for y in outputs)
+    looped = single and obstacle is None and all(y.shape[:1] == (1,) for y in outputs)
     return Prepared(trace, sites, example if looped else attrs.evolve(example, inputs=inputs), obstacle, looped)
 
 

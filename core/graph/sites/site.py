@@ -109,9 +109,8 @@ class Site:
     def call(self, *tensors: Tensor) -> Any:
         """What the model computes here, given a tensor of real values for each argument that is not a constant."""
         given = iter(tensors)
-        args, kwargs = map_leaves(
-            lambda x: next(given) if isinstance(x, Tensor) and x.is_meta else x, (self.args, self.kwargs)
-        )
+        call = self.args, self.kwargs
+        args, kwargs = map_leaves(lambda x: next(given) if isinstance(x, Tensor) and x.is_meta else x, call)
         return self._call_with(args, kwargs)
 
     def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -56,9 +56,8 @@ class _Writer:
         given = example.tree.join(example.tensors)
         parameters = [p for p in example.signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         last = max((index for index, p in enumerate(parameters) if p.name in given), default=-1)
-        defaults = {
-            p.name: p.default for p in parameters[: last + 1] if p.kind is not p.VAR_POSITIONAL or p.name in given
-        }
+        needed = parameters[: last + 1]
+        defaults = {p.name: p.default for p in needed if p.kind is not p.VAR_POSITIONAL or p.name in given}
         defaults |= {name: None for name in given if name not in defaults}
         nodes, has_default = {}, False
         for name, default in defaults.items():
@@ -103,9 +102,8 @@ class _Writer:
         args, kwargs = node.args, node.kwargs
         paths = [notes(node).flag, target if op in ("get_attr", "call_module") else ""]
         if word := next((x for path in paths for x in str(path).split(".") if keyword.iskeyword(x)), None):
-            raise TraceError(
-                f"`{word}` is a word of Python's, which fx cannot write as a name.", "Rename it.", notes(node).name
-            )
+            cause = f"`{word}` is a word of Python's, which fx cannot write as a name."
+            raise TraceError(cause, "Rename it.", notes(node).name)
         if op == "get_attr" and not notes(node).is_state:
             target = unique("_constant", set(self._root._buffers))
             self._root.register_buffer(target, notes(node).value.to(self._device), persistent=False)

@@ -101,18 +101,15 @@ def _assign_flags(graph: fx.Graph, switches: Collection[str]) -> None:
     while pending:
         group = [pending.popitem()[0]]
         for node in group:
-            near = [
-                x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node) and notes(x).only_when is not None
-            ]
+            sources = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
+            near = [x for x in sources if notes(x).only_when is not None]
             for other in (*near, *(node.users if notes(node).only_when is not None else ())):
                 if other in pending:
                     del pending[other]
                     group.append(other)
         placed = [node for node in group if notes(node).scope is not None]
-        scopes = [
-            str(notes(node).scope).split(".")
-            for node in [x for x in placed if notes(x).only_when is not None] or placed
-        ]
+        deciding = [x for x in placed if notes(x).only_when is not None] or placed
+        scopes = [str(notes(node).scope).split(".") for node in deciding]
         shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
         path = ".".join(names[0] for names in shared)
         while path and path not in switches:

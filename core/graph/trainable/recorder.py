@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 
 from core._torch import BatchNorm, storage_id
 from core.graph import runtime, wrappers
-from core.graph.notes import annotate, notes
+from core.graph.notes import notes
 from core.graph.objects import Opaque, contents, template_of
 from core.graph.recording.recorder import VALUE_READS, Recorder, function_name, mark, run
 from core.graph.trainable.custom_gradients import FunctionWatch
@@ -75,9 +75,8 @@ class TrainingRecorder(Recorder):
         if frame := self._functions.frame():
             return self._inside_function(frame, run(function, *map_leaves(wrappers.unwrap, (args, kwargs))))
         self._follow_gradient_mode()
-        if name == "__set__" or any(
-            isinstance(x, Tensor) and self._keeps_changes_to(x) for x in leaves(kwargs.get("out"))
-        ):
+        written = [x for x in leaves(kwargs.get("out")) if isinstance(x, Tensor)]
+        if name == "__set__" or any(map(self._keeps_changes_to, written)):
             raise self.error("it assigns to a tensor's attribute, or to a buffer through `out=`", "Use `copy_`.")
         if name == "register_hook":
             remedy = "Change the gradient in the `backward` of a `torch.autograd.Function`."
@@ -126,9 +125,8 @@ class TrainingRecorder(Recorder):
 
     def _changed(self, tensor: Tensor, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         if self._keeps_changes_to(tensor):
-            annotate(
-                self._add("call_function", function, args, kwargs, function_name(function).strip("_")), has_effect=True
-            )
+            node = self._add("call_function", function, args, kwargs, function_name(function).strip("_"))
+            notes(node).has_effect = True
         else:
             super()._changed(tensor, function, args, kwargs)
 
@@ -185,10 +183,8 @@ class TrainingRecorder(Recorder):
         if self._stopped is None:
             node = self._stopped = self._add("call_function", runtime.stop_gradients, (), {}, "no_grad")
         else:
-            node, self._stopped = (
-                self._add("call_function", runtime.resume_gradients, (self._stopped,), {}, "grad"),
-                None,
-            )
+            node = self._add("call_function", runtime.resume_gradients, (self._stopped,), {}, "grad")
+            self._stopped = None
         notes(node).has_effect = True
 
     def _require_torch_randomness(self) -> None:

@@ -108,9 +108,8 @@ class _Outliner:
 
     @functools.cached_property
     def _trials(self) -> Trials:
-        return Trials(
-            without_hooks(self._original.model), self._original.originals, self._original.name, self._original.modes
-        )
+        trials = self._original
+        return Trials(without_hooks(trials.model), trials.originals, trials.name, trials.modes)
 
 
 def _waive_guards_at_one(program: Program, trials: Trials) -> None:

@@ -50,9 +50,8 @@ class Trials:
         self.last_guard = ""
         self._saved = list(zip((*model.parameters(), *model.buffers()), originals, strict=True))
         self._flags = {mode: self._flags_after(mode) for mode in (True, False)}
-        if not all(
-            torch.equal(x, saved.cpu()) or x.nan_to_num().equal(saved.cpu().nan_to_num()) for x, saved in self._saved
-        ):
+        pairs = ((x, saved.cpu()) for x, saved in self._saved)
+        if not all(x.equal(saved) or x.nan_to_num().equal(saved.nan_to_num()) for x, saved in pairs):
             raise TraceError("its `train` method changes its tensors.", "Let it switch modes and nothing else.", name)
 
     def record(self, inputs: Inputs) -> Program:
@@ -105,9 +104,8 @@ class Trials:
         with self._fresh(module, training):
             # A GraphModule's own `__call__` prints the errors that are expected here.
             result = inputs.cloned().call(module if module is self.model else module.forward)
-            return [
-                x.clone() if isinstance(x, Tensor) else x for x in map(plain, contents((result, *self.model.buffers())))
-            ]
+            found = map(plain, contents((result, *self.model.buffers())))
+            return [x.clone() if isinstance(x, Tensor) else x for x in found]
 
     def _record(self, inputs: Inputs, training: bool) -> TrainingRecorder:
         def is_whole(module: nn.Module) -> bool:

@@ -1,18 +1,7 @@
-"""The kernels for float32 on the CPU, which numba compiles on first use and caches on disk."""
+"""Quantizers, statistics and signs for float32 on the CPU. numba compiles them on first use, and caches them."""
 
+# ruff: noqa: F401
 from core.kernels.native.layout import takes
 from core.kernels.native.quantization import fake_binarize, fake_quantize, quantize_by_abs_max, quantize_learned
 from core.kernels.native.signs import binary_sign, times_binary_sign
 from core.kernels.native.statistics import abs_mean, extremes
-
-__all__ = [
-    "abs_mean",
-    "binary_sign",
-    "extremes",
-    "fake_binarize",
-    "fake_quantize",
-    "quantize_by_abs_max",
-    "quantize_learned",
-    "takes",
-    "times_binary_sign",
-]

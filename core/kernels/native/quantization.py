@@ -63,9 +63,8 @@ def quantize_by_abs_max(x: Tensor, of_zeros: float, form: Any) -> Tensor:
         y, source, inner = x.clone(), x.data_ptr(), inner_of(x, form.axis, channels)
         found = loops.extremes(0, count, source, inner, channels)
         scales = loops.abs_max_scales(found, high, of_zeros, form.power_of_two)
-        loops.forward_loop(form.rounding, False)(
-            0, count, source, y.data_ptr(), 0, inner, scales, zeros, low, high, False
-        )
+        loop = loops.forward_loop(form.rounding, False)
+        loop(0, count, source, y.data_ptr(), 0, inner, scales, zeros, low, high, False)
         return y
     x = dense(x)
     found = extremes_of(x, inner_of(x, form.axis, channels), channels)
@@ -117,12 +116,9 @@ def _backward(grad: Tensor, residual: Tensor, job: _Job) -> tuple[Tensor, Tensor
     is_uniform = not any(grad.stride())
     grad = grad if is_uniform else laid_out_like(grad, residual)
     inside = torch.empty_like(residual, dtype=torch.float32)
-    totals, *others = spread(
-        loops.backward_loop(is_uniform),
-        grad.numel(),
-        *(grad.data_ptr(), residual.data_ptr(), inside.data_ptr(), inner_of(residual, axis, len(scales))),
-        *(slopes, zero_points, low, high, relu, mode == "binary"),
-    )
+    tensors = grad.data_ptr(), residual.data_ptr(), inside.data_ptr(), inner_of(residual, axis, len(scales))
+    options = slopes, zero_points, low, high, relu, mode == "binary"
+    totals, *others = spread(loops.backward_loop(is_uniform), grad.numel(), *tensors, *options)
     return inside, torch.from_numpy(sum(others, totals))
 
 

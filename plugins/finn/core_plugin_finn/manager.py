@@ -78,7 +78,7 @@ class FINNManager(ONNXBaseManager):
         return {key: context[name] for key, name in names.items() if name in context}
 
     def _execute(self, model: onnx.ModelProto, inputs: Sequence[Tensor]) -> Mapping[str, Any]:
-        """qonnx rounds each weight to its type in a Python loop. A weight that fits already is spared that."""
+        """qonnx rounds each tensor to its annotated type in a Python loop. That is spared if all fit already."""
         from qonnx.core.modelwrapper import ModelWrapper
         from qonnx.core.onnx_exec import execute_onnx
 
@@ -86,11 +86,11 @@ class FINNManager(ONNXBaseManager):
         tensors = [x if host is None else host.encode(x) for x, host in zip(inputs, encoders, strict=True)]
         feeds = {value.name: x.numpy(force=True) for value, x in zip(model.graph.input, tensors, strict=False)}
         wrapper = ModelWrapper(model, make_deepcopy=True)
-        for name in [each.tensor_name for each in model.graph.quantization_annotation]:
-            weight = wrapper.get_initializer(name)
-            if weight is not None and np.all(wrapper.get_tensor_datatype(name).allowed(weight)):
-                wrapper.set_tensor_datatype(name, None)
+        types = {x.tensor_name: wrapper.get_tensor_datatype(x.tensor_name) for x in model.graph.quantization_annotation}
+        del wrapper.graph.quantization_annotation[:]
         context: Mapping[str, Any] = execute_onnx(wrapper, feeds, True)
+        if not all(np.all(each.allowed(context[name])) for name, each in types.items() if name in context):
+            context = execute_onnx(ModelWrapper(model, make_deepcopy=True), feeds, True)
         return context
 
 

@@ -74,10 +74,9 @@ class Operand(nn.Module):
 
     def require_channels(self) -> None:
         if len(self.shape) not in (2, 3, 4) or self.shape[0] != 1:
-            raise UnsupportedError(
-                f"for one sample, its input has the shape {tuple(self.shape)}, which FINN cannot stream.",
-                "Give it (batch, channels), (batch, channels, length) or (batch, channels, height, width).",
-            )
+            cause = f"for one sample, its input has the shape {tuple(self.shape)}, which FINN cannot stream."
+            remedy = "Give it (batch, channels), (batch, channels, length) or (batch, channels, height, width)."
+            raise UnsupportedError(cause, remedy)
 
     def to_integers(self) -> None:
         """Makes the wire hold integers, of which the model's values are some function."""
@@ -153,23 +152,16 @@ class Operand(nn.Module):
     def _changes_nothing(self, quantization: Quantization) -> bool:
         stream, wire = self.stream, self.stream.wire
         gain, scale = torch.broadcast_tensors(wire.gain.float(), quantization.scale)
-        if (
-            wire.datatype is None
-            or not torch.equal(gain, scale)
-            or stream.learned
-            or any(step.channels > 1 for step in stream.steps)
-        ):
+        by_channel = stream.learned or any(step.channels > 1 for step in stream.steps)
+        if wire.datatype is None or not torch.equal(gain, scale) or by_channel:
             return False
         if quantization.grid.kind == "binary":  # the zero between -1 and +1 never occurs
             return wire.binary and bool((quantization.levels(stream.real(stream.ends())) == stream.ends()).all())
-        table = probes(stream.ends())
-        return bool((quantization.levels(stream.real(table)) == table).all())
+        return all((quantization.levels(stream.real(table)) == table).all() for table in probes(stream.ends()))
 
 
 def require_exact(wire: Wire) -> None:
     reach = float(torch.maximum(-wire.low, wire.high).max())
     if wire.whole and reach >= _EXACT:
-        raise UnsupportedError(
-            f"its sums can reach {reach:.0f}, and FINN's float32 tensors hold integers only up to 2^24.",
-            "Use fewer bits for its weights or its inputs.",
-        )
+        cause = f"its sums can reach {reach:.0f}, and FINN's float32 tensors hold integers only up to 2^24."
+        raise UnsupportedError(cause, "Use fewer bits for its weights or its inputs.")

@@ -1,6 +1,6 @@
 """Finds a quantizer's thresholds by running the model's own arithmetic, never by algebra on its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ SIGN = "SIGN"
 LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}
 
 _FLOAT_MAX = torch.finfo(torch.float32).max
-_PROBES = 1 << 20
+_PROBES, _AT_ONCE = 1 << 20, 1 << 16
 
 
 class Thresholding(nn.Module):
@@ -61,18 +61,19 @@ def find_thresholds(levels: Levels, ends: Tensor, whole: bool, datatype: IntType
     thresholds = found.T.contiguous()
     if not probed:
         return thresholds
-    table = probes(ends) if whole else value(probes(torch.stack([first, last])))
-    counted = torch.searchsorted(thresholds, table.T.contiguous().float(), right=True).T
-    if (counted + datatype.low != levels(table.float())).any():
-        raise not_monotone()
+    for table in probes(ends) if whole else map(value, probes(torch.stack([first, last]))):
+        counted = torch.searchsorted(thresholds, table.T.contiguous().float(), right=True).T
+        if (counted + datatype.low != levels(table.float())).any():
+            raise not_monotone()
     return thresholds
 
 
-def probes(ends: Tensor) -> Tensor:
-    """A table of the integers between two rows: all of them, or an even spread if they are too many."""
+def probes(ends: Tensor) -> Iterator[Tensor]:
+    """Tables of the integers between two rows: all of them, or an even spread if they are too many."""
     low, high = ends.double()
     count = min(int((high - low).max()) + 1, max(_PROBES // len(low), 64))
-    return torch.lerp(low, high, torch.linspace(0, 1, max(count, 2), dtype=torch.float64).unsqueeze(1)).round().long()
+    shares = torch.linspace(0, 1, max(count, 2), dtype=torch.float64).unsqueeze(1)
+    return (torch.lerp(low, high, part).round().long() for part in shares.split(max(_AT_ONCE // len(low), 2)))
 
 
 def not_monotone() -> UnsupportedError:

@@ -10,6 +10,8 @@ from core.backend import placeholder
 from core.backend.onnx.ops import conv, conv_transpose, matmul, max_pool
 from core.function import binary_sign, max_int, min_int
 
+Ints = Sequence[int]
+
 DOMAIN = "qonnx.custom_op.general"
 
 
@@ -18,13 +20,8 @@ def _half_away(x: Tensor) -> Tensor:
     return whole + x.sign() * ((x - whole).abs() >= 0.5)
 
 
-_ROUNDING: dict[str, Callable[[Tensor], Tensor]] = {
-    "ROUND": torch.round,
-    "FLOOR": torch.floor,
-    "CEIL": torch.ceil,
-    "DOWN": torch.trunc,
-    "HALF_UP": _half_away,
-}
+_ROUNDING: dict[str, Callable[[Tensor], Tensor]] = {"ROUND": torch.round, "FLOOR": torch.floor, "CEIL": torch.ceil}
+_ROUNDING |= {"DOWN": torch.trunc, "HALF_UP": _half_away}
 
 
 def _clamped(x: Tensor, bits: Tensor, signed: int, narrow: int) -> Tensor:
@@ -63,9 +60,7 @@ def trunc(
 
 
 @placeholder("AveragePool")
-def average_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int], pads: Sequence[int], count_include_pad: int
-) -> Tensor:
+def average_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints, pads: Ints, count_include_pad: int) -> Tensor:
     return F.avg_pool2d(x, list(kernel_shape), list(strides), list(pads[:2]), False, bool(count_include_pad))
 
 

@@ -8,6 +8,5 @@ from core.quant import Int, Recipe
 QONNX_RECIPE = Recipe(fold_batch_norm=False, share_add_scale=True, share_cat_scale=True, integer_only=True)
 
 # hls4ml has one fixed-point type for each tensor. It would compute a batch norm in fixed point, and so not exactly.
-HLS4ML_RECIPE = attrs.evolve(
-    QONNX_RECIPE, weight=Int(8, power_of_two=True), activation=Int(8, power_of_two=True), fold_batch_norm=True
-)
+_FIXED_POINT = Int(8, power_of_two=True)
+HLS4ML_RECIPE = attrs.evolve(QONNX_RECIPE, weight=_FIXED_POINT, activation=_FIXED_POINT, fold_batch_norm=True)

@@ -1,5 +1,6 @@
 """The manager of the `standard` target."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -44,11 +45,14 @@ class StdONNXManager(ONNXBaseManager):
         self._sessions: dict[bytes, onnxruntime.InferenceSession] = {}
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
-        """Runs the file as a user would: in a session with no options."""
-        content = self.serialize(model)
-        session = self._sessions.pop(content, None)
-        session = session or onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        self._sessions = dict([*self._sessions.items(), (content, session)][-_CACHED_SESSIONS:])
+        """Runs the file as a user would: in a default session, except that it keeps no memory between runs."""
+        content, options = self.serialize(model), onnxruntime.SessionOptions()
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        key = hashlib.sha1(content).digest()
+        session = self._sessions.pop(key, None)
+        session = session or onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self._sessions = dict([*self._sessions.items(), (key, session)][-_CACHED_SESSIONS:])
+        del content
         feeds = {spec.name: x.numpy(force=True) for spec, x in zip(session.get_inputs(), inputs, strict=True)}
         return list(session.run(None, feeds))
 

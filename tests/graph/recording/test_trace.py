@@ -15,8 +15,10 @@ from core.function import round_ste
 from core.graph.inputs import Inputs
 from core.graph.isolation import eval_copy, isolated
 from core.graph.notes import notes
+from core.graph.recording.execution import execute
 from core.graph.recording.replay import checked_trace
 from core.nn import QuantLinear, QuantReLU
+from core.tensor.quant_tensor import plain
 
 
 def traced(function, batch=4, **modules):
@@ -26,6 +28,10 @@ def traced(function, batch=4, **modules):
     model = calibrated(Lambda(function, **modules), x)
     with isolated():
         return checked_trace(eval_copy(model), Inputs.bind(model, (x,), {}))
+
+
+def run_graph(trace, inputs):
+    return [plain(y) for y in execute(trace.graph, inputs.cloned().tensors).outputs()]
 
 
 def augmented(m, x):
@@ -77,7 +83,7 @@ def test_a_trace_equals_its_model_at_any_batch_size(name, batch):
     trace, obstacle = traced(GENERAL[name], batch)
     assert obstacle is None
     inputs = trace.example.replace([torch.randn(7, 2, 6)])
-    torch.testing.assert_close(trace.run_graph(inputs), trace.run_model(inputs), rtol=0, atol=0)
+    torch.testing.assert_close(run_graph(trace, inputs), trace.run_model(inputs), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +155,7 @@ def test_hooks_are_part_of_the_model():
     fc.register_forward_hook(lambda layer, args, y: y + 1)
     trace, _ = traced(lambda m, x: m.fc(x), fc=fc)
     with torch.no_grad():
-        assert torch.equal(trace.run_graph(trace.example)[0], fc(*trace.example.tensors))
+        assert torch.equal(run_graph(trace, trace.example)[0], fc(*trace.example.tensors))
 
 
 class Closures(nn.Module):
@@ -169,4 +175,4 @@ def test_functions_that_mention_the_model_follow_its_copy():
     with isolated():
         trace, _ = checked_trace(eval_copy(model), Inputs.bind(model, (x,), {}))
         assert (model.features["fc"] is kept, model.norm.num_batches_tracked) == (True, 2)
-        torch.testing.assert_close(trace.run_graph(trace.example.replace([-x])), list(model.eval()(-x)))
+        torch.testing.assert_close(run_graph(trace, trace.example.replace([-x])), list(model.eval()(-x)))

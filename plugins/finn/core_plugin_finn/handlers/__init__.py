@@ -8,14 +8,6 @@ from core_plugin_finn.handlers.refusals import RefusalHandler
 from core_plugin_finn.handlers.shape import ReshapeHandler
 
 HANDLERS = (
-    AvgPoolHandler,
-    CatHandler,
-    ConvHandler,
-    ElementwiseHandler,
-    LinearHandler,
-    MaxPoolHandler,
-    RefusalHandler,
-    ReshapeHandler,
-    SoftmaxHandler,
-    SumHandler,
+    *(AvgPoolHandler, CatHandler, ConvHandler, ElementwiseHandler, LinearHandler, MaxPoolHandler),
+    *(RefusalHandler, ReshapeHandler, SoftmaxHandler, SumHandler),
 )

@@ -1,7 +1,7 @@
 """What all of this target's handlers share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,10 +51,8 @@ class StreamHandler(ONNXBaseHandler):
             with torch.no_grad():
                 if site.output_shape is None:
                     raise UnsupportedError("it returns several tensors.", "Have it return only its values.")
-                if any(x.is_meta and x.dtype != torch.float32 for x in _tensors([site.args, [*site.kwargs.values()]])):
-                    remedy = (
-                        "Convert it outside the model. For a design that takes integers, pass `integer_input=True`."
-                    )
+                if any(x.is_meta and x.dtype != torch.float32 for x in _tensors(site.args, site.kwargs)):
+                    remedy = "Convert it outside the model. For a design on integers, pass `integer_input=True`."
                     raise UnsupportedError("its input is not float32, as FINN's tensors are.", remedy)
                 self.stream = self.lower(site, *operands)
                 if self.last_site.is_output:
@@ -67,10 +65,9 @@ class StreamHandler(ONNXBaseHandler):
     def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
         if not self.operands:
             return self.constant
-        tensors = list(_tensors([args, list(kwargs.values())]))
-        return self.compute(
-            *[operand(tensors[i]) for operand, i in zip(self.operands, varying(self.site), strict=True)]
-        )
+        tensors = _tensors(args, kwargs)
+        pairs = zip(self.operands, varying(self.site), strict=True)
+        return self.compute(*[operand(tensors[index]) for operand, index in pairs])
 
     def decode(self, result: Tensor) -> Tensor:
         if not self.operands:
@@ -100,10 +97,8 @@ class StreamHandler(ONNXBaseHandler):
         affine = stream.affine()
         if affine is None:
             name = next(step.name for step in stream.steps if not step.affine)
-            raise UnsupportedError(
-                f"it is an output, but `{name}` is not followed by a quantizer, so FINN has no thresholds for it.",
-                "Use a quantized activation there, or apply the function outside the model.",
-            )
+            cause = f"it is an output, but `{name}` is not followed by a quantizer, so FINN has no thresholds for it."
+            raise UnsupportedError(cause, "Use a quantized activation there, or apply the function outside the model.")
         gain, offset = affine
         wire = stream.wire
         if wire.negate_weights is not None and not site.users:  # a TopK can then stand in for the scaling
@@ -124,9 +119,6 @@ def _stand_in(site: Site) -> Stream:
     return Stream(Wire(low=0, high=1, gain=gain, datatype=IntType(2, signed=False), binary=binary))
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
+def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
+    given = [x for each in (*args, *kwargs.values()) for x in (each if isinstance(each, list | tuple) else [each])]
+    return [x for x in given if isinstance(x, Tensor)]

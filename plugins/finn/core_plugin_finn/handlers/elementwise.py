@@ -7,17 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
+from core import nn as qnn
 from core.backend import Site, torch_functions
-from core.nn import (
-    QuantActivation,
-    QuantDropout,
-    QuantHardTanh,
-    QuantIdentity,
-    QuantReLU,
-    QuantScaleBias,
-    QuantSigmoid,
-    QuantTanh,
-)
 from core_plugin_finn.handlers.base import StreamHandler, varying
 from core_plugin_finn.host import HostInput
 from core_plugin_finn.layout import as_table, by_channel
@@ -25,15 +16,20 @@ from core_plugin_finn.operand import Operand, Quantization
 from core_plugin_finn.streams import Step, Stream
 from core_plugin_finn.thresholds import MAX_BITS, not_monotone
 
-QUANTIZERS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
+QUANTIZERS = (qnn.QuantActivation, qnn.QuantHardTanh, qnn.QuantIdentity, qnn.QuantReLU, qnn.QuantSigmoid, qnn.QuantTanh)
 SUMS = torch_functions("add __add__ __radd__ sub subtract __sub__ __rsub__")
 _DIVISIONS = torch_functions("div divide true_divide __truediv__")
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 _COPIES = (
-    *(QuantDropout, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
+    *(qnn.QuantDropout, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout),
     *torch_functions("dropout dropout1d dropout2d clone contiguous detach float"),
 )
-_AFFINE = (QuantScaleBias, *_NORMS, *_DIVISIONS, *torch_functions("mul multiply __mul__ __rmul__ neg negative __neg__"))
+_AFFINE = (
+    qnn.QuantScaleBias,
+    *_NORMS,
+    *_DIVISIONS,
+    *torch_functions("mul multiply __mul__ __rmul__ neg negative __neg__"),
+)
 # A model may end in one of these without a quantizer: each is one ONNX node, which FINN can leave at the end.
 _ENDINGS = (nn.ReLU, nn.Sigmoid, nn.Tanh, *torch_functions("relu sigmoid tanh"))
 _ACTIVATIONS = (
@@ -57,7 +53,7 @@ class ElementwiseHandler(StreamHandler):
             cause = "both of its operands depend on the input, and FINN's thresholds take one."
             raise UnsupportedError(cause, "Join branches by adding or concatenating them.")
         (operand,) = operands
-        if not site.is_a(*_COPIES):  # a QuantIdentity is an nn.Identity
+        if not site.is_a(*_COPIES):  # a qnn.QuantIdentity is an nn.Identity
             step = _step(site, operand)
             operand.stream = operand.stream.then(step)
             if step.learned and not step.affine:
@@ -84,9 +80,8 @@ class ElementwiseHandler(StreamHandler):
         site, stream = self.site, self.stream
         if site.quantizes or site.users or not site.is_a(*_ENDINGS):
             return stream, None
-        self.warn(
-            "it is not quantized, so it runs in float after the last integer layer.", "Quantize it, or accept that."
-        )
+        message = "it is not quantized, so it runs in float after the last integer layer."
+        self.warn(message, "Quantize it, or accept that.")
         return Stream(stream.wire, stream.steps[:-1]), site.call
 
 
@@ -147,7 +142,7 @@ def _step(site: Site, operand: Operand) -> Step:
 
     affine = site.is_a(*_AFFINE, *SUMS)
     step = Step(name=site.name, apply=apply, channels=channels, affine=affine, learned=bool(constants or state))
-    if isinstance(layer, QuantActivation):
+    if isinstance(layer, qnn.QuantActivation):
         _require_elementwise(step, function, operand.shape)
     if not step.affine:
         _require_monotone(site, step)

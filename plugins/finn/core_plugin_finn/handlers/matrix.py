@@ -41,9 +41,8 @@ class _MatrixHandler(StreamHandler):
         self._binary, self._range = grid.kind == "binary", grid.step_range
         low, high = sum_range(weight, min(float(given.low.min()), 0), max(float(given.high.max()), 0))
         offset = 0.0 if site.bias is None else site.bias.data
-        wire = Wire(
-            low=low, high=high, gain=input_scale * grid.scale.flatten(), offset=offset, negate_weights=self._negate
-        )
+        gain = input_scale * grid.scale.flatten()
+        wire = Wire(low=low, high=high, gain=gain, offset=offset, negate_weights=self._negate)
         require_exact(wire)
         if given.binary and (depthwise or not self._binary):
             self.warn(
@@ -93,16 +92,13 @@ class ConvHandler(_MatrixHandler):
         self.window = image_window(site, layer)
         is_padded = any(self.window["pads"])
         if is_padded and layer.padding_mode != "zeros":
-            raise UnsupportedError(
-                f"FINN cannot pad in the mode '{layer.padding_mode}'.", "Pad with zeros, or not at all."
-            )
+            cause = f"FINN cannot pad in the mode '{layer.padding_mode}'."
+            raise UnsupportedError(cause, "Pad with zeros, or not at all.")
         depthwise = layer.groups == layer.in_channels == layer.out_channels
         operand.to_multiples()
         if is_padded and operand.stream.wire.binary:
-            raise UnsupportedError(
-                "it pads binary activations with zeros, and FINN's one bit has no code for zero.",
-                "Use `padding=0`, or `Ternary()` for the activation before it.",
-            )
+            cause = "it pads binary activations with zeros, and FINN's one bit has no code for zero."
+            raise UnsupportedError(cause, "Use `padding=0`, or `Ternary()` for the activation before it.")
         stream, weight = self._accumulate(site, operand, depthwise)
         self.group = layer.groups if depthwise else 1
         if self.group != layer.groups:

@@ -46,9 +46,8 @@ class SumHandler(ElementwiseHandler):
         return Stream(wire)
 
     def compute(self, *tensors: Tensor) -> Tensor:
-        return (
-            tensors[0] if len(tensors) == 1 else channels_first(channels_last(tensors[0]) + channels_last(tensors[1]))
-        )
+        first, last = tensors[0], tensors[-1]
+        return first if len(tensors) == 1 else channels_first(channels_last(first) + channels_last(last))
 
 
 class CatHandler(StreamHandler):

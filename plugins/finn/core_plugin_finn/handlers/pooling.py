@@ -119,9 +119,8 @@ class AvgPoolHandler(StreamHandler):
             return None
         assert following.output_shape is not None
         wire = Quantization(grid, len(following.output_shape)).wire()
-        if attributes["obits"] - grid.bits != grid.shift or not torch.allclose(
-            wire.gain, scale * 2**grid.shift, atol=0
-        ):
+        drops_as_many = attributes["obits"] - grid.bits == grid.shift
+        if not (drops_as_many and torch.allclose(wire.gain, scale * 2**grid.shift, atol=0)):
             return None
         self.absorb(following)
         attributes["obits"] = grid.bits

@@ -12,15 +12,11 @@ from core_plugin_finn.operand import Operand
 from core_plugin_finn.streams import Stream
 
 _ON_THE_HOST = "End the model before it, and compute the rest on the host."
+_TRANSPOSED = (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_RESIZES = (QuantUpsample, nn.Upsample, *torch_functions("interpolate"))
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
-    (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
-        "FINN's standard flow leaves a transposed convolution in software.",
-        _ON_THE_HOST,
-    ),
-    (QuantUpsample, nn.Upsample, *torch_functions("interpolate")): (
-        "FINN's standard flow leaves a Resize in software.",
-        _ON_THE_HOST,
-    ),
+    _TRANSPOSED: ("FINN's standard flow leaves a transposed convolution in software.", _ON_THE_HOST),
+    _RESIZES: ("FINN's standard flow leaves a Resize in software.", _ON_THE_HOST),
     (HadamardClassifier,): (
         "FINN has no square root, for the norm of its input.",
         "Replace it with its `as_linear()`, which ranks the classes in the same order.",

@@ -7,14 +7,5 @@ from core_plugin_finn.transforms.forks import FlattenForEachLayer, RefuseTwins
 from core_plugin_finn.transforms.layouts import ChannelsLast
 from core_plugin_finn.transforms.order import ShapeInputFirst, ThresholdFirst
 
-PASSES = (
-    WriteAnnotations(),
-    RefuseTwins(),
-    ThresholdFirst(),
-    ShapeInputFirst(),
-    UseBipolar(),
-    FlattenForEachLayer(),
-    ChannelsLast(),
-    ShapeOnHost(),
-    "eliminate_unused_initializer",
-)
+_REWRITES = (ThresholdFirst(), ShapeInputFirst(), UseBipolar(), FlattenForEachLayer(), ChannelsLast(), ShapeOnHost())
+PASSES = (WriteAnnotations(), RefuseTwins(), *_REWRITES, "eliminate_unused_initializer")

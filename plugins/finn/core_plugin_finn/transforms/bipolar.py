@@ -20,12 +20,8 @@ class UseBipolar(ir.passes.InPlacePass):
         for node in model.graph:
             layer = _dense_binary_reader(node) if node.meta.get(IS_SIGN) else None
             after = None if layer is None else only_reader(layer.outputs[0])
-            if (
-                layer is not None
-                and after is not None
-                and after.op_type == "MultiThreshold"
-                and _make_room(layer, after)
-            ):
+            is_thresholds = after is not None and after.op_type == "MultiThreshold"
+            if layer is not None and after is not None and is_thresholds and _make_room(layer, after):
                 set_constant(node.inputs[1], constant(node.inputs[1])[:, -1:])
                 node.attributes["out_dtype"] = ir.AttrString("out_dtype", BIPOLAR)
                 node.attributes["out_scale"] = ir.AttrFloat32("out_scale", 2.0)

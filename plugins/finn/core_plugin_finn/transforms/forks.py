@@ -21,9 +21,8 @@ class FlattenForEachLayer(ir.passes.InPlacePass):
             assert image is not None
             if is_input(image) and is_forked(origin(image)):
                 cause = "it flattens an input that other layers read too, which FINN cannot stream."
-                raise UnsupportedError(
-                    cause, "Quantize the input once, and hand that to all of them.", site_after(node)
-                )
+                remedy = "Quantize the input once, and hand that to all of them."
+                raise UnsupportedError(cause, remedy, site_after(node))
             if len(shape_of(image)) == 4 and not is_input(image) and (is_forked(image) or is_forked(flat)):
                 for layer in [reader for reader in flat.consumers() if reader.op_type == "MatMul"]:
                     _flatten_for(layer, node, image)

@@ -54,12 +54,7 @@ def _averaged(
     x: Tensor | QuantTensor, kernel: Sequence[int], strides: Sequence[int], padding: Sequence[int]
 ) -> Tensor | QuantTensor:
     y = arithmetic.average(x.value if isinstance(x, QuantTensor) else x, kernel, strides, padding)
-    if (
-        not isinstance(x, QuantTensor)
-        or not x.grid.per_tensor
-        or x.grid.zero_point is not None
-        or not x.grid.is_uniform
-    ):
+    if not (isinstance(x, QuantTensor) and x.grid.per_tensor and x.grid.zero_point is None and x.grid.is_uniform):
         return y
     multiplier, shift = arithmetic.pool_factor(*kernel)
     growth = (multiplier * kernel[0] * kernel[1] - 1).bit_length()

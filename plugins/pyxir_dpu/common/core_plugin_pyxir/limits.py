@@ -50,9 +50,8 @@ class Limits:
             return found
         if averages and self.square_avg_pool and kernel[0] != kernel[1]:
             return f"its kernel, {kernel[0]}x{kernel[1]}, is not square"
-        return (
-            f"it has {channels} channels, and the DPU takes up to {MAX_CHANNELS}" if channels > MAX_CHANNELS else None
-        )
+        too_many = f"it has {channels} channels, and the DPU takes up to {MAX_CHANNELS}"
+        return too_many if channels > MAX_CHANNELS else None
 
 
 def outside(what: str, sizes: Sequence[int], allowed: Collection[int]) -> str | None:

@@ -16,6 +16,8 @@ from core.backend.onnx.ops import torch_pads
 from core_plugin_pyxir import arithmetic
 from core_plugin_pyxir.limits import BITS
 
+Ints = Sequence[int]
+
 __all__ = [
     "add",
     "annotations",
@@ -36,7 +38,7 @@ UNROUNDED = "unrounded"
 
 
 def annotations(
-    inputs: Sequence[int], output: int | None, weights: int | None = None, biases: int | None = None
+    inputs: Ints, output: int | None, weights: int | None = None, biases: int | None = None
 ) -> dict[str, Any]:
     """The attributes that give these positions, in the order in which PyXIR lists them."""
     given = {"in": inputs, "out": [output], "weights": [weights], "biases": [biases]}
@@ -62,11 +64,11 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints,
     group: int,
-    pads: Sequence[int] | None = None,
+    pads: Ints | None = None,
     auto_pad: str | None = None,
     **quant: Any,
 ) -> Tensor:
@@ -82,7 +84,7 @@ def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transB: int =
 
 
 @placeholder(f"{DOMAIN}::Pad")
-def pad(x: Tensor, *, pads: Sequence[int], **quant: Any) -> Tensor:
+def pad(x: Tensor, *, pads: Ints, **quant: Any) -> Tensor:
     """With zeros. `pads` has eight entries."""
     return F.pad(_input(x, quant), torch_pads(pads))
 
@@ -112,11 +114,11 @@ def concat(*parts: Tensor, axis: int, **quant: Any) -> Tensor:
 def max_pool(
     x: Tensor,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int] = (1, 1),
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints = (1, 1),
     ceil_mode: int = 0,
-    pads: Sequence[int] | None = None,
+    pads: Ints | None = None,
     auto_pad: str | None = None,
     **quant: Any,
 ) -> Tensor:
@@ -127,13 +129,7 @@ def max_pool(
 
 @placeholder(f"{DOMAIN}::AveragePool")
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    pads: Sequence[int],
-    count_include_pad: int | None = None,
-    **quant: Any,
+    x: Tensor, *, kernel_shape: Ints, strides: Ints, pads: Ints, count_include_pad: int | None = None, **quant: Any
 ) -> Tensor:
     """The padding always counts."""
     return _output(arithmetic.average(F.pad(_input(x, quant), torch_pads(pads)), kernel_shape, strides), quant)
@@ -155,9 +151,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @placeholder("AveragePool")
-def cpu_average_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int], pads: Sequence[int], count_include_pad: int = 1
-) -> Tensor:
+def cpu_average_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints, pads: Ints, count_include_pad: int = 1) -> Tensor:
     return F.avg_pool2d(F.pad(x, torch_pads(pads)), [*kernel_shape], [*strides])
 
 

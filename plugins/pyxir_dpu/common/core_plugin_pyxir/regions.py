@@ -22,10 +22,9 @@ def report_placement(handlers: Sequence[BaseHandler], owners: Mapping[Site, Base
             owners[stage.site].warn(f"it runs on the CPU, since {stage.reason}.{split}", stage.remedy, stage.site)
     starts = _starts(sources)
     if len(starts) > 1 and not between:
-        owners[starts[1].site].warn(
-            f"no layer on the DPU connects it to the call `{starts[0].site.key}`. {SPLIT}",
-            "Start both from one layer, join them with a sum or `cat`, or export them one by one.",
-        )
+        cause = f"no layer on the DPU connects it to the call `{starts[0].site.key}`. {SPLIT}"
+        remedy = "Start both from one layer, join them with a sum or `cat`, or export them one by one."
+        owners[starts[1].site].warn(cause, remedy)
 
 
 def _sources(handlers: Sequence[BaseHandler], owners: Mapping[Site, BaseHandler]) -> Sources:

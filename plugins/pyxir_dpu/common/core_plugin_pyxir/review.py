@@ -23,10 +23,8 @@ def review(handlers: Sequence[BaseHandler], constrain_remedy: str) -> None:
     for handler in handlers:
         is_pending = isinstance(handler, DPUHandler) and handler.pending is not None
         if is_pending and (reader := _unrounded_reader(handler, owners)):
-            handler.error(
-                f"the file has no node that only rounds, so {reader} would get its result unrounded.",
-                "Leave out this quantizer, or let only convolutions, linear layers, pools, sums and `cat` read it.",
-            )
+            remedy = "Leave out this quantizer, or let only convolutions, linear layers, pools, sums and `cat` read it."
+            handler.error(f"the file has no node that only rounds, so {reader} would get its result unrounded.", remedy)
         if isinstance(handler, ConcatHandler) and _confuses_pyxir(handler.site, owners):
             handler.warn(
                 "PyXIR drops a Concat's positions, and its external quantizer fails to restore them from these inputs.",

@@ -45,9 +45,8 @@ def store_codes(model: onnx.ModelProto) -> None:
         for name, kind in zip(node.input[1:], ("weights", "biases"), strict=False):
             tensor = constants.pop(name)
             codes = np.ldexp(numpy_helper.to_array(tensor), positions[f"vai_quant_{kind}"][1])
-            tensor.CopyFrom(
-                numpy_helper.from_array(codes.astype("int32" if node.op_type == "Conv" else "float32"), name)
-            )
+            dtype = "int32" if node.op_type == "Conv" else "float32"
+            tensor.CopyFrom(numpy_helper.from_array(codes.astype(dtype), name))
             if name in declared:
                 declared[name].type.tensor_type.elem_type = tensor.data_type
     model.metadata_props.add(key="weights", value="codes")

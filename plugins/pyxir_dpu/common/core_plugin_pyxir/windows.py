@@ -38,9 +38,8 @@ def pool_window(pool: Any, shape: Sequence[int]) -> Window | None:
     if isinstance(pool, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d):
         tile = tiles(size, pool.output_size)
         return None if tile is None else pool_window(nn.MaxPool2d(tile), size)
-    kernel, strides, padding = (
-        list(pair(x)) for x in (pool.kernel_size, pool.stride or pool.kernel_size, pool.padding)
-    )
+    given = pool.kernel_size, pool.stride or pool.kernel_size, pool.padding
+    kernel, strides, padding = (list(pair(x)) for x in given)
     is_global = kernel == size and not any(padding)
     if is_global:
         strides = [1, 1]

@@ -1,17 +1,8 @@
 """The target `dpuv2`: Xilinx's DPUCZDX8G, through PyXIR."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from core.backend import BaseHandler, BaseManager, hookimpl
-from core_plugin_dpuv2.handlers import (
-    DPUv2QuantAvgPool2dHandler,
-    DPUv2QuantConv2dHandler,
-    DPUv2QuantEltwiseAddHandler,
-    DPUv2QuantLinearHandler,
-    DPUv2QuantMaxPool2dHandler,
-    DPUv2QuantReLUHandler,
-)
+# ruff: noqa: F403, F405
+from core.backend import hooks_for
+from core_plugin_dpuv2.handlers import *
 from core_plugin_dpuv2.manager import DPUv2Manager
 from core_plugin_pyxir import DPUAdaptiveAvgPool2d, DPUAvgPool2d, DPULeakyReLU, simulate
 
@@ -31,23 +22,4 @@ __all__ = [
 ]
 
 export_dpuv2_onnx = DPUv2Manager.export_onnx
-
-
-@hookimpl
-def core_managers() -> list[type[BaseManager]]:
-    return [DPUv2Manager]
-
-
-@hookimpl
-def core_handlers(target: str) -> Sequence[type[BaseHandler]]:
-    return DPUv2Manager.handlers if target == DPUv2Manager.name else []
-
-
-@hookimpl
-def core_placeholders(target: str) -> Sequence[Any]:
-    return DPUv2Manager.placeholders if target == DPUv2Manager.name else []
-
-
-@hookimpl
-def core_transforms(target: str) -> Sequence[Any]:
-    return DPUv2Manager.model_transforms if target == DPUv2Manager.name else []
+core_managers, core_handlers, core_placeholders, core_transforms = hooks_for(DPUv2Manager)

@@ -1,9 +1,10 @@
 """The handlers of the `qonnx` target."""
 
 from core.backend.onnx import PlainHandler, UpsampleHandler
-from core_plugin_qonnx.handlers import activation, matrix, pooling
+from core_plugin_qonnx.handlers import matrix, pooling
+from core_plugin_qonnx.handlers.activation import ActivationHandler
 
 HANDLERS = (
-    *(activation.ActivationHandler, pooling.AvgPoolHandler, pooling.QONNXMaxPoolHandler, PlainHandler, UpsampleHandler),
+    *(ActivationHandler, pooling.QONNXAvgPoolHandler, pooling.QONNXMaxPoolHandler, PlainHandler, UpsampleHandler),
     *(matrix.ConvHandler, matrix.LinearHandler, matrix.HadamardHandler, matrix.ScaleBiasHandler),
 )

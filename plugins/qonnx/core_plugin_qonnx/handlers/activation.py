@@ -1,5 +1,6 @@
 """Activations and their quantizers."""
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -36,9 +37,7 @@ def _nodes(site: Site, grid: Grid) -> list[nn.Module]:
         return [Trunc(grid)]
     if grid.zero_point is not None and grid.zero_point.any():
         # Quant adds its zero point before it rounds, which moves ties and costs precision. So round first.
-        clamp = Grid(
-            scale=grid.scale, zero_point=grid.zero_point, bits=grid.bits, signed=grid.signed, narrow=grid.narrow
-        )
+        clamp = attrs.evolve(grid, rounding="half_even")
         return [*rounding_nodes(plain_grid(grid.scale, *grid.step_range, grid.rounding)), Quant(clamp)]
     needs_relu = grid.bits == 1 and not finn_notes.follows_relu(site)  # without one, FINN takes it for a sign
     return [nn.ReLU(), *rounding_nodes(grid)] if needs_relu else rounding_nodes(grid)

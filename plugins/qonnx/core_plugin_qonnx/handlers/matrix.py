@@ -9,18 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import Grid, QuantTensor
+from core import nn as qnn
 from core.backend import Site
 from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, conv_transpose, matmul, torch_pads
-from core.nn import (
-    HadamardClassifier,
-    QuantConv1d,
-    QuantConv2d,
-    QuantConvTranspose1d,
-    QuantConvTranspose2d,
-    QuantLinear,
-    QuantScaleBias,
-)
 from core_plugin_qonnx import finn_notes
 from core_plugin_qonnx.nodes import Mul, Stored
 
@@ -44,7 +36,7 @@ def _stored(constant: Any, arrange: Callable[[Tensor], Tensor] = lambda x: x) ->
 class LinearHandler(ONNXBaseHandler):
     """MatMul and Add, for torch's own layer too: qonnx's tools fail on a Gemm without a bias."""
 
-    handled_layer = (QuantLinear, nn.Linear)
+    handled_layer = (qnn.QuantLinear, nn.Linear)
 
     def prepare_for_export(self, site: Site) -> None:
         self.weight, self.bias = _stored(site.weight, _transposed), _stored(site.bias, torch.flatten)
@@ -56,7 +48,14 @@ class LinearHandler(ONNXBaseHandler):
 
 
 class ConvHandler(ONNXBaseHandler):
-    handled_layer = (QuantConv1d, QuantConv2d, nn.Conv1d, nn.Conv2d, QuantConvTranspose1d, QuantConvTranspose2d)
+    handled_layer = (
+        qnn.QuantConv1d,
+        qnn.QuantConv2d,
+        nn.Conv1d,
+        nn.Conv2d,
+        qnn.QuantConvTranspose1d,
+        qnn.QuantConvTranspose2d,
+    )
 
     def prepare_for_export(self, site: Site) -> None:
         layer: Any = site.layer
@@ -76,7 +75,7 @@ class ConvHandler(ONNXBaseHandler):
 
 
 class ScaleBiasHandler(ONNXBaseHandler):
-    handled_layer = QuantScaleBias
+    handled_layer = qnn.QuantScaleBias
 
     def prepare_for_export(self, site: Site) -> None:
         shape = (-1, *[1] * (len(site.input_shapes[0]) - 2))
@@ -88,10 +87,10 @@ class ScaleBiasHandler(ONNXBaseHandler):
 
 
 class HadamardHandler(ONNXBaseHandler):
-    handled_layer = HadamardClassifier
+    handled_layer = qnn.HadamardClassifier
 
     def prepare_for_export(self, site: Site) -> None:
-        assert isinstance(site.layer, HadamardClassifier)
+        assert isinstance(site.layer, qnn.HadamardClassifier)
         self.weight = _stored(site.weight, _transposed)
         self.scale = Mul(site.layer.scale)
 

@@ -30,17 +30,14 @@ class ActivationHandler(ONNXBaseHandler):
             return
         if not grid.per_tensor:
             cause = "hls4ml has one fixed-point type for a tensor, not a scale for each channel."
-            raise UnsupportedError(
-                cause, "Use `per_channel=False` for it, and for the weights that a Trunc or a clamp follows."
-            )
+            remedy = "Use `per_channel=False` for it, and for the weights that a Trunc or a clamp follows."
+            raise UnsupportedError(cause, remedy)
         if grid.rounding not in ("half_even", "half_up", "floor"):
             cause = f"hls4ml cannot round '{grid.rounding}'."
             raise UnsupportedError(cause, "Use the rounding 'half_even', 'half_up' or 'floor'.")
         if not grid.power_of_two:
-            self.warn(
-                "its scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise.",
-                "Use `power_of_two=True`.",
-            )
+            message = "its scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise."
+            self.warn(message, "Use `power_of_two=True`.")
         zero_point = None if grid.zero_point is None else grid.zero_point.reshape(())
         grid = attrs.evolve(grid, scale=grid.scale.detach().reshape(()), zero_point=zero_point)
         low, high = grid.step_range

@@ -13,17 +13,14 @@ from core_plugin_qonnx.hls4ml.sites import AS_IMAGE
 from core_plugin_qonnx.nodes import Add, ByChannel, Mul
 
 _DIVISIONS = torch_functions("div divide true_divide __truediv__")
+_OTHERS = torch_functions(
+    "add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ neg __neg__"
+)
 _FAR = 2.0**60  # an offset vanishes beside a gain times this
 
 
 class ArithmeticHandler(ONNXBaseHandler):
-    handled_layer = (
-        QuantEltwiseAdd,
-        *torch_functions(
-            "add __add__ __radd__ sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ neg __neg__"
-        ),
-        *_DIVISIONS,
-    )
+    handled_layer = (QuantEltwiseAdd, *_OTHERS, *_DIVISIONS)
 
     def prepare_for_export(self, site: Site) -> None:
         self.varying = [index for index, constant in enumerate(site.constants) if constant is None]

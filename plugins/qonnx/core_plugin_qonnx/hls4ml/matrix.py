@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from core import Grid, UnsupportedError
 from core.backend import Site, torch_functions
+from core.backend.onnx import AvgPoolHandler as Pool
 from core.backend.onnx import Kernel2dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, matmul
 from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantConv1d, QuantConv2d, QuantLinear
 from core_plugin_qonnx.handlers.matrix import conv_window, parts_of
-from core_plugin_qonnx.handlers.pooling import divisors, ordinary_pool
 from core_plugin_qonnx.hls4ml.sites import require_rank
 from core_plugin_qonnx.nodes import ByChannel, Mul, Stored, plain_grid
 
@@ -108,8 +108,8 @@ class AvgPoolHandler(ONNXBaseHandler):
         is_mean = site.is_a(*torch_functions("mean"))
         if is_mean and not isinstance(site.operation, nn.Module):
             raise UnsupportedError("hls4ml averages only within a channel.", "Take the mean over height and width.")
-        pool = nn.AvgPool2d((site.input_shapes[0][2], site.input_shapes[0][3])) if is_mean else ordinary_pool(site)
-        found = None if pool is None else divisors(site, pool).unique()
+        pool = nn.AvgPool2d((site.input_shapes[0][2], site.input_shapes[0][3])) if is_mean else Pool.ordinary(site)
+        found = None if pool is None else Pool.divisors_of(site, pool).unique()
         if pool is None or found is None or len(found) > 1:
             cause = "its windows differ in size, and hls4ml has one divisor for all."
             raise UnsupportedError(cause, "Let the windows tile the input, or use `count_include_pad=True`.")
@@ -122,10 +122,8 @@ class AvgPoolHandler(ONNXBaseHandler):
         self.weight = Stored(weight, Grid(scale=step, bits=1, signed=False))
         following = None if site.next is None else site.next.output_grid
         if not is_exact and not (following is not None and following.shift is not None):
-            self.warn(
-                f"hls4ml cannot divide by {float(found):g} exactly, so a value on a rounding boundary may differ.",
-                "Use windows whose size is a power of two, or `output_quant=Trunc(bits)`.",
-            )
+            message = f"hls4ml cannot divide by {float(found):g} exactly, so a value on a rounding boundary may differ."
+            self.warn(message, "Use windows whose size is a power of two, or `output_quant=Trunc(bits)`.")
 
     def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         weight = self.weight()

@@ -16,6 +16,8 @@ from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, connected, require_rank
 from core_plugin_qonnx.nodes import ByChannel
 from core_plugin_qonnx.placeholders import resize_by
 
+_MAX_POOLS = torch_functions("max_pool1d max_pool2d")
+
 
 class CopyHandler(NoOpHandler):
     handled_layer = (
@@ -94,13 +96,7 @@ class ReshapeHandler(ONNXBaseHandler):
 
 
 class MaxPoolHandler(ONNXBaseHandler):
-    handled_layer = (
-        QuantMaxPool1d,
-        QuantMaxPool2d,
-        nn.MaxPool1d,
-        nn.MaxPool2d,
-        *torch_functions("max_pool1d max_pool2d"),
-    )
+    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d, *_MAX_POOLS)
 
     def prepare_for_export(self, site: Site) -> None:
         if len(site.input_shapes[0]) != 4 or site.output_shape is None:

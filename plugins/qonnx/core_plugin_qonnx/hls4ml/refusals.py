@@ -16,17 +16,8 @@ APPROXIMATED = (
 )
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
     (nn.Hardtanh, *torch_functions("hardtanh relu6 clamp clip")): NO_CLIP,
-    (
-        nn.Sigmoid,
-        nn.Tanh,
-        nn.Softmax,
-        nn.LogSoftmax,
-        nn.LeakyReLU,
-        nn.PReLU,
-        nn.ELU,
-        nn.SELU,
-        nn.Softplus,
-    ): APPROXIMATED,
+    (nn.Sigmoid, nn.Tanh, nn.Softmax, nn.LogSoftmax, nn.Softplus): APPROXIMATED,
+    (nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU): APPROXIMATED,
     torch_functions("sigmoid tanh softmax log_softmax leaky_relu elu selu softplus"): APPROXIMATED,
     (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
         "hls4ml reads no transposed convolution from ONNX.",

@@ -1,10 +1,10 @@
 """The handlers of the `standard` target."""
 
-from core.backend.onnx import MaxPoolHandler, PlainHandler, UpsampleHandler
-from core_plugin_standard.handlers import activation, floating, matrix, pooling
+from core.backend.onnx import AvgPoolHandler, MaxPoolHandler, PlainHandler, UpsampleHandler
+from core_plugin_standard.handlers import floating, matrix
+from core_plugin_standard.handlers.activation import ActivationHandler
 
 HANDLERS = (
-    *(activation.ActivationHandler, MaxPoolHandler, PlainHandler, UpsampleHandler),
-    *(matrix.ConvHandler, matrix.LinearHandler, pooling.AdaptiveAvgPool2dHandler, pooling.AvgPool2dHandler),
-    *(floating.ConvTransposeHandler, floating.HadamardHandler, floating.ScaleBiasHandler),
+    *(ActivationHandler, AvgPoolHandler, MaxPoolHandler, PlainHandler, UpsampleHandler, matrix.ConvHandler),
+    *(matrix.LinearHandler, floating.ConvTransposeHandler, floating.HadamardHandler, floating.ScaleBiasHandler),
 )

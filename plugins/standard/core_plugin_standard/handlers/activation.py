@@ -4,14 +4,7 @@ from torch import Tensor, nn
 
 from core.backend import Site
 from core.backend.onnx import ONNXBaseHandler
-from core.nn import (
-    QuantActivation,
-    QuantHardTanh,
-    QuantIdentity,
-    QuantReLU,
-    QuantSigmoid,
-    QuantTanh,
-)
+from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
 from core_plugin_standard.storage import Codes, Spelled, fits_uint8
 
 _NATIVE = ("int", "half_even", None)  # the kind, rounding and shift that QuantizeLinear computes

@@ -43,10 +43,8 @@ def output_reason(site: Site) -> Reason | None:
             return "a batch norm reads its float output", "Give it `output_quant=Int(8)`, or leave out the batch norm."
         if following is not None:
             return f"`{following.key}` computes on its float output", "Give it `output_quant=Int(8)`."
-        return (
-            "its output does not go to one quantizer alone",
-            "Follow it with a QuantReLU, or give it `output_quant=Int(8)`.",
-        )
+        remedy = "Follow it with a QuantReLU, or give it `output_quant=Int(8)`."
+        return "its output does not go to one quantizer alone", remedy
     grid = following.output_grid
     if grid.kind != "int" or grid.bits > 8 or not grid.per_tensor or grid.rounding != "half_even":
         remedy = "Quantize the output with `Int`: 8 bits or fewer, one scale and `half_even` rounding."

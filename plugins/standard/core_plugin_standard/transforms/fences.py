@@ -5,17 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from core_plugin_standard.transforms.patterns import (
-    CLAMPS,
-    DQ,
-    SELECTIONS,
-    Q,
-    add_node,
-    code_type,
-    constant,
-    has_integer_operands,
-    source,
-)
+from core_plugin_standard.transforms.graph import add_node, constant, source
+from core_plugin_standard.transforms.patterns import CLAMPS, DQ, SELECTIONS, Q, code_type, has_integer_operands
 
 # ONNX Runtime moves quantizers across these, or removes them, before it looks for patterns.
 _SEEN_THROUGH = CLAMPS | SELECTIONS | {"Slice", "Identity", "Dropout", "Cast", "Expand"}

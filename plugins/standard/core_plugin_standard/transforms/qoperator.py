@@ -4,18 +4,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from core_plugin_standard.transforms.patterns import (
-    DQ,
-    Q,
-    add_constant,
-    add_node,
-    code_type,
-    constant,
-    has_integer_operands,
-    has_one_zero_point,
-    only_reader,
-    source,
-)
+from core_plugin_standard.transforms.graph import add_constant, add_node, constant, only_reader, source
+from core_plugin_standard.transforms.patterns import DQ, Q, code_type, has_integer_operands, has_one_zero_point
 
 
 class ToQOperator(ir.passes.InPlacePass):
@@ -67,17 +57,14 @@ def _replace(node: ir.Node) -> bool:
     if node.op_type == "Conv":
         if quantize is None:
             return False
-        result = add_node(
-            node, "QLinearConv", [*x.inputs, *weight.inputs, *quantize.inputs[1:], *biases], **node.attributes
-        )
+        inputs = [*x.inputs, *weight.inputs, *quantize.inputs[1:], *biases]
+        result = add_node(node, "QLinearConv", inputs, **node.attributes)
     elif quantize is not None and bias is None:
         matrix = add_constant(node, "weight", codes.T)
         result = add_node(node, "QLinearMatMul", [*x.inputs, matrix, *weight.inputs[1:], *quantize.inputs[1:]])
     elif quantize is not None and has_one_zero_point(weight):
-        axes, kernel = (
-            add_constant(node, "axes", np.array([2], np.int64)),
-            add_constant(node, "weight", codes[..., None]),
-        )
+        axes = add_constant(node, "axes", np.array([2], np.int64))
+        kernel = add_constant(node, "weight", codes[..., None])
         column = add_node(node, "Unsqueeze", [x.inputs[0], axes])
         inputs = [column, *x.inputs[1:], kernel, *weight.inputs[1:], *quantize.inputs[1:], *biases]
         result = add_node(node, "Squeeze", [add_node(node, "QLinearConv", inputs, kernel_shape=[1]), axes])

@@ -3,17 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from core_plugin_standard.transforms.patterns import (
-    CLAMPS,
-    SELECTIONS,
-    Q,
-    add_constant,
-    add_node,
-    constant,
-    only_reader,
-    operand,
-    source,
-)
+from core_plugin_standard.transforms.graph import add_constant, add_node, constant, only_reader, operand, source
+from core_plugin_standard.transforms.patterns import CLAMPS, SELECTIONS, Q
 
 
 class QuantizeEarly(ir.passes.InPlacePass):
@@ -62,7 +53,5 @@ def _bounds(node: ir.Node) -> np.ndarray | None:
     if node.op_type not in CLAMPS:
         return None
     defaults = (0 if node.op_type == "Relu" else -np.inf, np.inf)
-    given = [
-        default if operand(node, index) is None else constant(node, index) for index, default in enumerate(defaults, 1)
-    ]
+    given = [x if operand(node, index) is None else constant(node, index) for index, x in enumerate(defaults, 1)]
     return None if any(limit is None for limit in given) else np.array(given, np.float32)

@@ -140,10 +140,8 @@ class RoundingHandler(DPUHandler):
         self.activation = None if acting is None else operation(acting)
         if not chain:
             if required:
-                self.error(
-                    "the DPU rounds its result to 8 bits, but no quantizer follows it directly.",
-                    f"Let a quantized ReLU alone read its result, or give it an `output_quant`: {ACTIVATION_SPEC}.",
-                )
+                remedy = f"Let a quantized ReLU alone read its result, or give it an `output_quant`: {ACTIVATION_SPEC}."
+                self.error("the DPU rounds its result to 8 bits, but no quantizer follows it directly.", remedy)
             return
         self.output = self.position(chain[-1].output_grid, "result", site=chain[-1])
         if acting is None:

@@ -112,9 +112,8 @@ class ActivationHandler(ReLUHandler):
         if len(self.site.input_shapes[0]) != 4:
             self.stages.append(Stage(self.site, "the DPU works only on images", "Use it after a convolution."))
         elif slope == LEAKY_SLOPE:
-            self.error(
-                "the DPU applies a leaky ReLU only to a convolution's sums, before they are rounded.", LEAKY_REMEDY
-            )
+            cause = "the DPU applies a leaky ReLU only to a convolution's sums, before they are rounded."
+            self.error(cause, LEAKY_REMEDY)
         elif math.isclose(slope, NOMINAL_SLOPE, rel_tol=1e-5):
             remedy = f"Use `DPULeakyReLU` from `core_plugin_{self.target}`, right after a convolution."
             self.error("its slope is 0.1, where the DPU's is 26/256.", remedy)

@@ -44,9 +44,8 @@ class MatrixHandler(RoundingHandler):
                     f"needs a shift by {shift}, and the DPU shifts by 0 to {MAX_SHIFT}."
                 )
         if weight is not None:
-            self._check_sums(
-                weight.grid.steps(layer.weight), 0 if bias is None else bias.value * 2.0 ** (self.input + weights)
-            )
+            bias_steps = 0 if bias is None else bias.value * 2.0 ** (self.input + weights)
+            self._check_sums(weight.grid.steps(layer.weight), bias_steps)
 
     def _check_sums(self, codes: Tensor, bias: Tensor | int) -> None:
         low, high = sum_range(codes, 0 if is_never_negative(self.site.producers[0]) else -128, 127)

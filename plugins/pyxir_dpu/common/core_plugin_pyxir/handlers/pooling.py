@@ -113,9 +113,8 @@ class AvgPool2dHandler(PoolHandler):
         if self.is_global:
             return placeholders.global_average_pool(x, **quant)
         x, pads = (self.padded(x, self.pads, self.input), [0] * 4) if self.has_pad_node else (x, self.pads)
-        result: Tensor = self.placeholder(
-            x, **self.geometry, pads=pads, count_include_pad=any(pads) * 1 or None, **quant
-        )
+        counted = 1 if any(pads) else None
+        result: Tensor = self.placeholder(x, **self.geometry, pads=pads, count_include_pad=counted, **quant)
         return result
 
     def _on_the_cpu(self, x: Tensor) -> Tensor:

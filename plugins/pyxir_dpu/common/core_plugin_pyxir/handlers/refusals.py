@@ -4,40 +4,33 @@ from typing import Any
 
 from torch import nn
 
+from core import nn as qnn
 from core.backend import Site, torch_functions
-from core.nn import (
-    HadamardClassifier,
-    QuantConv1d,
-    QuantConvTranspose1d,
-    QuantConvTranspose2d,
-    QuantMaxPool1d,
-    QuantScaleBias,
-    QuantUpsample,
-)
 from core_plugin_pyxir.handlers.base import DPUHandler
 
+_ARITHMETIC = "sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__"
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
     (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, *torch_functions("batch_norm")): (
         "a batch norm has no integer form of its own on the DPU.",
         "`core.quantize` folds one that alone reads a convolution, if that shares its weights with no other layer.",
     ),
-    (QuantConv1d, QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d): (
+    (qnn.QuantConv1d, qnn.QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d): (
         "PyXIR refuses 1-D layers.",
         "Use the 2-D layer, on an input of height 1.",
     ),
-    (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
+    (qnn.QuantConvTranspose1d, qnn.QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
         "this target does not know the DPU's limits for a transposed convolution, so it cannot vouch for the result.",
         "End the model before it, and compute the rest on the CPU.",
     ),
-    (QuantUpsample, nn.Upsample, *torch_functions("interpolate")): (
+    (qnn.QuantUpsample, nn.Upsample, *torch_functions("interpolate")): (
         "PyXIR leaves a Resize on the CPU, and with it all that follows.",
         "End the model before it, and compute the rest on the CPU.",
     ),
-    (QuantScaleBias,): (
+    (qnn.QuantScaleBias,): (
         "the DPU has no layer that scales each channel.",
         "Keep the batch norm right after a convolution, for `core.quantize` to fold, or use a 1x1 convolution.",
     ),
-    (HadamardClassifier,): (
+    (qnn.HadamardClassifier,): (
         "the DPU has no square root, for the norm of its input.",
         "Use a QuantLinear with 8-bit weights, and copy this layer's `weight` into it.",
     ),
@@ -46,9 +39,7 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
         "the DPU pads only as part of a convolution or a pool, and only with zeros.",
         "Use the `padding` of the layer after it.",
     ),
-    torch_functions(
-        "sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__"
-    ): (
+    torch_functions(_ARITHMETIC): (
         "the DPU has no subtraction, product or division of tensors.",
         "Fold a constant into a convolution, or do this outside the model, as for the normalization of the input.",
     ),

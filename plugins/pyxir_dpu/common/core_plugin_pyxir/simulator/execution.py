@@ -35,11 +35,9 @@ def simulate(file: onnx.ModelProto | str | os.PathLike[str], *inputs: Any) -> di
         found = _run(model, constants, {name: np.zeros((1, *x.shape[1:]), x.dtype) for name, x in feeds.items()})
         return {name: np.atleast_1d(x)[:0] for name, x in found.items()}
     runs = [_run(model, constants, {name: x[i : i + 1] for name, x in feeds.items()}) for i in range(*counts)]
-    return (
-        runs[0]
-        if len(runs) == 1
-        else {name: np.concatenate([np.atleast_1d(run[name]) for run in runs]) for name in runs[0]}
-    )
+    if len(runs) == 1:
+        return runs[0]
+    return {name: np.concatenate([np.atleast_1d(run[name]) for run in runs]) for name in runs[0]}
 
 
 def _run(model: onnx.ModelProto, constants: dict[str, np.ndarray], values: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -88,9 +86,8 @@ def _entered(x: Any, position: int) -> Fixed:
     if not isinstance(x, Fixed) or x.is_sum:
         if np.isnan(_real(x)).any():
             raise ConfigError("NaN reaches the DPU, which has no code for it.", "Remove it from the input.")
-        return Fixed(
-            np.floor(np.ldexp(_real(x), position, dtype="float64") + 0.5).clip(-128, 127).astype("int64"), position
-        )
+        codes = np.floor(np.ldexp(_real(x), position, dtype="float64") + 0.5)
+        return Fixed(codes.clip(-128, 127).astype("int64"), position)
     if x.position != position:
         raise Illegal(f"reads position {position} from a tensor at {x.position}")
     return x
@@ -137,7 +134,6 @@ def _loaded(path: str | os.PathLike[str]) -> onnx.ModelProto:
         model = onnx.load(path, format="protobuf")
         onnx.checker.check_model(model)
     except (OSError, TypeError, DecodeError, onnx.checker.ValidationError) as error:
-        raise ConfigError(
-            f"the file cannot be read: {error}", "Pass the path of an exported file.", "simulate"
-        ) from error
+        cause = f"the file cannot be read: {error}"
+        raise ConfigError(cause, "Pass the path of an exported file.", "simulate") from error
     return model

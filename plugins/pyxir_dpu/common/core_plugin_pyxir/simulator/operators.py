@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+Ints = Sequence[int]
+_NONE = (0, 0, 0, 0)
+
 
 class Fixed(NamedTuple):
     """The values `codes * 2**-position`. `is_sum` marks an accumulator that has not been rounded."""
@@ -37,19 +40,16 @@ def _shift(amount: int, name: str, lowest: int, highest: int) -> int:
     return amount
 
 
-def _padded(codes: np.ndarray, pads: Sequence[int], fill: int = 0) -> np.ndarray:
+def _padded(codes: np.ndarray, pads: Ints, fill: int = 0) -> np.ndarray:
     starts, ends = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     widths = [(0, 0)] * (codes.ndim - len(starts)) + list(zip(starts, ends, strict=True))
     return np.pad(codes, widths, constant_values=fill)
 
 
-def _taps(
-    codes: np.ndarray, kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int] = (1, 1)
-) -> Iterator[np.ndarray]:
+def _taps(codes: np.ndarray, kernel: Ints, strides: Ints, dilations: Ints = (1, 1)) -> Iterator[np.ndarray]:
     """For each place in the window, row by row: the input at that place of every window."""
-    rows, columns = (
-        size - (side - 1) * gap for size, side, gap in zip(codes.shape[2:], kernel, dilations, strict=True)
-    )
+    sides = zip(codes.shape[2:], kernel, dilations, strict=True)
+    rows, columns = (size - (side - 1) * gap for size, side, gap in sides)
     for top in range(0, kernel[0] * dilations[0], dilations[0]):
         for left in range(0, kernel[1] * dilations[1], dilations[1]):
             yield codes[:, :, top : top + rows : strides[0], left : left + columns : strides[1]]
@@ -71,11 +71,11 @@ def _conv(
     bias: Fixed | None = None,
     *,
     output: int,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints,
     group: int,
-    pads: Sequence[int] = (0, 0, 0, 0),
+    pads: Ints = _NONE,
     auto_pad: bytes = b"VALID",
 ) -> Fixed:
     if auto_pad != b"VALID":
@@ -118,7 +118,7 @@ def _relu(x: Fixed, *, output: int) -> Fixed:
     return _unmoved(np.maximum(x.codes, 0), output, x)
 
 
-def _pad(x: Fixed, *, output: int, pads: Sequence[int]) -> Fixed:
+def _pad(x: Fixed, *, output: int, pads: Ints) -> Fixed:
     return _unmoved(_padded(x.codes, pads), output, x)
 
 
@@ -130,10 +130,10 @@ def _max_pool(
     x: Fixed,
     *,
     output: int,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    pads: Sequence[int] = (0, 0, 0, 0),
-    dilations: Sequence[int] = (1, 1),
+    kernel_shape: Ints,
+    strides: Ints,
+    pads: Ints = _NONE,
+    dilations: Ints = (1, 1),
     ceil_mode: int = 0,
     auto_pad: bytes = b"VALID",
 ) -> Fixed:
@@ -156,13 +156,7 @@ def _reciprocal(height: int, width: int) -> Fraction:
 
 
 def _average_pool(
-    x: Fixed,
-    *,
-    output: int,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (1, 1),
-    pads: Sequence[int] = (0, 0, 0, 0),
-    count_include_pad: int = 0,
+    x: Fixed, *, output: int, kernel_shape: Ints, strides: Ints = (1, 1), pads: Ints = _NONE, count_include_pad: int = 0
 ) -> Fixed:
     if len(set(pads)) > 1 or (any(pads) and not count_include_pad):
         raise Illegal("has a padding that is unequal, or does not count")
@@ -175,14 +169,6 @@ def _global_average_pool(x: Fixed, *, output: int) -> Fixed:
     return _average_pool(x, output=output, kernel_shape=x.codes.shape[2:])
 
 
-OPERATORS: dict[str, Callable[..., Fixed]] = {
-    "Add": _add,
-    "AveragePool": _average_pool,
-    "Concat": _concat,
-    "Conv": _conv,
-    "Gemm": _gemm,
-    "GlobalAveragePool": _global_average_pool,
-    "MaxPool": _max_pool,
-    "Pad": _pad,
-    "Relu": _relu,
-}
+OPERATORS: dict[str, Callable[..., Fixed]] = {"Add": _add, "Concat": _concat, "Conv": _conv, "Gemm": _gemm, "Pad": _pad}
+OPERATORS |= {"Relu": _relu, "MaxPool": _max_pool, "AveragePool": _average_pool}
+OPERATORS["GlobalAveragePool"] = _global_average_pool
