@@ -24,7 +24,7 @@ from printing import cpu, table
 
 T = TypeVar("T")
 
-ROUNDS = 5
+ROUNDS = 7
 BITS = {"standard": 8, "finn": 4}  # at 8 bits, ResNet-18's sums are too large for FINN
 # By name: the float model, the shape of one sample and the target.
 CASES = {

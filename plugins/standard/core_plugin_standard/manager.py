@@ -52,7 +52,7 @@ class StdONNXManager(ONNXBaseManager):
         session = self._sessions.pop(key, None)
         session = session or onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         self._sessions = dict([*self._sessions.items(), (key, session)][-_CACHED_SESSIONS:])
-        del content
+        session._model_bytes = content = b""  # kept only to fall back on another provider
         feeds = {spec.name: x.numpy(force=True) for spec, x in zip(session.get_inputs(), inputs, strict=True)}
         return list(session.run(None, feeds))
 
