@@ -1,9 +1,10 @@
-"""Writes a file whole or not at all."""
+"""Writes files whole or not at all."""
 
 import contextlib
 import os
 import shutil
 import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from core.errors import SaveError
@@ -11,32 +12,65 @@ from core.errors import SaveError
 PathLike = str | os.PathLike[str]
 
 
+@contextlib.contextmanager
+def _explained(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except SaveError:
+        raise
+    except (OSError, ValueError, RuntimeError, TypeError) as error:  # the last three for a name that cannot be one
+        remedy = "Check the name, the folder's permissions and the free space. Any earlier file is unchanged."
+        cause = f"{os.fspath(path)!r} cannot be written: {getattr(error, 'strerror', None) or error}."
+        raise SaveError(cause, remedy) from error
+
+
+def is_special(path: Path) -> bool:
+    """Whether it is a pipe, a device or a socket, which is written to and never replaced."""
+    return path.exists() and not path.is_file()
+
+
 def require_writable(path: PathLike) -> Path:
     """Raises before any work is done. A symbolic link is followed, so that it stays a link."""
     if not isinstance(path, str | os.PathLike):
         raise SaveError(f"the path cannot be {path!r}.", "Pass a file name.")
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if target.is_dir():
-        raise SaveError(f"'{path}' is a folder.", "Add a file name to the path.")
-    if not target.parent.is_dir():
-        raise SaveError(f"the folder '{Path(path).parent}' does not exist.", "Create it, or choose another path.")
+    with _explained(path):
+        given = Path(path).expanduser()
+        if given.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+            raise SaveError(f"'{path}' is a folder.", "Add a file name to the path.")
+        if is_special(given):
+            return given
+        target = Path(os.path.realpath(given))
+        if not target.parent.is_dir():
+            raise SaveError(f"the folder '{Path(path).parent}' does not exist.", "Create it, or choose another path.")
+        if target.is_symlink():
+            raise SaveError(f"'{path}' is a link that leads back to itself.", "Remove it, or choose another path.")
     return target
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
+def write_whole(path: PathLike, content: bytes, beside: Mapping[str, Iterable[bytes]] | None = None) -> None:
+    """`beside` has further files of the same folder, by name and in pieces. None is replaced until all are written."""
     target = require_writable(path)
-    temporary = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    except OSError as error:
-        remedy = "Check the folder's permissions and free space. Any earlier file is unchanged."
-        raise SaveError(f"'{path}' cannot be written: {error.strerror or error}.", remedy) from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+    files = {require_writable(target.with_name(name)): pieces for name, pieces in (beside or {}).items()}
+    if files and any(map(is_special, (target, *files))):
+        raise SaveError(f"the model takes several files, but '{path}' or its neighbour is none.", "Pass a file name.")
+    with _explained(path), contextlib.ExitStack() as cleanup:
+        if is_special(target):
+            return _write_through(target, content)
+        written = {each: each.with_name(f".{uuid.uuid4().hex}.part") for each in (*files, target)}
+        for final, pieces in (*files.items(), (target, [content])):
+            with written[final].open("xb") as file:
+                cleanup.callback(written[final].unlink, missing_ok=True)
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            if final.exists():
+                shutil.copymode(final, written[final])
+        for final, temporary in written.items():
+            os.replace(temporary, final)
+
+
+def _write_through(path: Path, content: bytes) -> None:
+    """A pipe that nothing reads fails at once, where a plain `open` would wait for ever."""
+    with open(os.open(path, os.O_WRONLY | getattr(os, "O_NONBLOCK", 0)), "wb") as file:
+        os.set_blocking(file.fileno(), True)
+        file.write(content)

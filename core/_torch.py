@@ -25,6 +25,7 @@ NAMES = {
     "is_exporting": "torch.onnx._internal.exporter._flags:_is_onnx_exporting",
     "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "untraced": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
 }
 MODULE_MEMBERS = (

@@ -1,7 +1,10 @@
 """The errors that core-quant raises. Each names the layer, the cause and the remedy."""
 
+import contextlib
+import contextvars
 import inspect
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +76,39 @@ class SaveError(CoreError, OSError):
     """A file cannot be written. Callers catch it as `CoreError` or as `OSError`."""
 
 
+_held: contextvars.ContextVar[dict[str, dict[str, str]] | None] = contextvars.ContextVar("warnings", default=None)
+_SHOWN = 4
+
+
+def some_of(names: Iterable[str]) -> str:
+    """The first few, and a count of the others."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+
+
+@contextlib.contextmanager
+def grouped_warnings() -> Iterator[None]:
+    """Warnings that share a remedy come once, at the end, in the words of the first and with a count of the layers."""
+    held: dict[str, dict[str, str]] = {}
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+    for remedy, causes in held.items():
+        (layer, cause), *others = causes.items()
+        alike = f" The like holds for {len(causes)} layers in all: {some_of(causes)}." if others else ""
+        warn(cause + alike, "" if remedy == cause else remedy, layer)
+
+
 def warn(cause: str, remedy: str = "", layer: str = "") -> None:
     """Warns in the words of an error, at the first line outside the core."""
+    if (held := _held.get()) is not None:
+        held.setdefault(remedy or cause, {}).setdefault(layer, cause)
+        return
     frame, level = inspect.currentframe(), 1
-    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parent):
+    inside = str(Path(__file__).parent), contextlib.__file__
+    while frame is not None and any(map(Path(frame.f_code.co_filename).is_relative_to, inside)):
         frame, level = frame.f_back, level + 1
     warnings.warn(str(CoreError(cause, remedy, layer)), stacklevel=level)
 

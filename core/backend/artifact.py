@@ -1,6 +1,5 @@
 """An exported model."""
 
-import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from core._files import PathLike, write_whole
+from core._files import PathLike
 from core.backend.lowered import LoweredModel
 from core.backend.registry import Registry
 from core.backend.report import Report
-from core.backend.steps import serialized
+from core.backend.steps import save
 from core.backend.verification.outputs import Batches, Verification, verify_file
 from core.errors import ConfigError, CoreError, VerificationError
-from core.graph.inputs import Inputs, Tree, each_batch
+from core.graph.batches import Calls
+from core.graph.inputs import Inputs, Tree
 from core.graph.isolation import eval_copy, isolated
 from core.graph.sites.preparation import Prepared, prepare
 
@@ -43,8 +43,9 @@ class Artifact:
 
     def save(self, path: PathLike) -> None:
         """Writes the file. After a failure, a file that was there before is whole, and no other is left."""
-        write_whole(path, serialized(self._manager, self.model))
+        save(self._manager, self.model, path)
 
+    @isolated()
     def run(self, *inputs: Any, **named: Any) -> Any:
         """Runs the file on tensors or arrays, and returns tensors arranged as the model returns them.
 
@@ -86,7 +87,7 @@ class Artifact:
         found = dict(found)  # so that each array is freed as it is copied
         return self._lowered._decoded({key: _as_tensor(found.pop(key)) for key in list(found)})
 
-    def _verify(self, prepared: Prepared, batches: Batches, drawn: Batches, description: str) -> Verification:
+    def _verify(self, prepared: Prepared, batches: Batches, drawn: Iterable[Batches], description: str) -> Verification:
         return verify_file(prepared, batches, drawn, self._run, self._inspect, self._manager.executor, description)
 
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
@@ -94,8 +95,7 @@ class Artifact:
             copy = eval_copy(model)
             handled = Registry(type(self._manager)).handled_classes
             prepared = prepare(copy, self._example, handled, self._manager.single_sample)
-            each = map(functools.partial(Inputs.of_batch, copy), each_batch(batches))
-            parts = (part for inputs in each for part in self._fitted(inputs))
+            parts = (part for inputs in Calls(copy, batches) for part in self._fitted(inputs))
             result = self._verify(prepared, parts, (), "the given batches")
         if not result.samples:
             raise ConfigError("there is no data to verify on.", "Pass at least one batch with samples in it.")

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from core.backend import hooks
 from core.errors import PluginError
+from core.graph.devices import cpu_by_default
 
 _HOOKS = "core_managers, core_handlers(target), core_placeholders(target) and core_transforms(target)"
 
@@ -52,7 +53,8 @@ def _state_of(folder: str) -> Any:
 
 @functools.lru_cache(1)
 def _search(state: Any) -> tuple[Plugin, ...]:
-    return tuple(_load_each())
+    with cpu_by_default():  # a plugin may make tensors as it is imported
+        return tuple(_load_each())
 
 
 def _load_each() -> Iterator[Plugin]:

@@ -33,6 +33,7 @@ class BaseManager(ABC):
         recipe: How `core.quantize` prepares a float model for it. With None, that verb refuses the target.
         dynamic_batch: Whether its files take any batch size. It is also an option of each export.
         single_sample: Whether its files take one sample, whatever the example. The core loops over larger batches.
+        max_weight_bytes: The most that the model's parameters may take in float32. A larger model is refused at once.
     """
 
     name: ClassVar[str] = ""
@@ -42,6 +43,7 @@ class BaseManager(ABC):
     recipe: ClassVar[Recipe | None] = None
     dynamic_batch: bool = False
     single_sample: ClassVar[bool] = False
+    max_weight_bytes: ClassVar[int | None] = None
 
     def __init__(self, *, dynamic_batch: bool | None = None, **unknown: Any) -> None:
         reject_unknown(f"target '{self.name}'", unknown, ["dynamic_batch"])

@@ -14,15 +14,17 @@ from core.backend.lowered import LoweredModel, Structured
 from core.backend.matching import match_handlers
 from core.backend.registry import Registry
 from core.backend.report import Problem, Report, raise_errors
-from core.backend.steps import guarded, serialized
+from core.backend.steps import guarded, in_several_files, serialized
 from core.backend.verification.outputs import noise_warnings
 from core.backend.verification.samples import describe_samples, drawn_batches, example_batch
 from core.backend.widths import at_extreme_widths
-from core.errors import ConfigError, CoreError, PluginError, warn
+from core.errors import ConfigError, CoreError, PluginError, grouped_warnings, warn
 from core.graph.inputs import unwrap
 from core.graph.isolation import discarding, isolated
+from core.graph.losses import find_losses, sample_count
 from core.graph.notes import notes
-from core.graph.sites.examples import Example
+from core.graph.recording.replay import scrambled
+from core.graph.sites.examples import Example, calibrated_ranges
 from core.graph.sites.preparation import Prepared, copy_with_example, prepare, require_calibration
 from core.quant.provisional import quantizers_of
 
@@ -35,6 +37,8 @@ class Pipeline:
 
     def check(self, model: nn.Module, example: Any, rehearse: bool) -> Report:
         problems: list[Problem] = []
+        if oversize := self.oversize(model):
+            return Report(self.manager.name, oversize)
         with isolated():
             copy, found = copy_with_example(model, example)
             try:
@@ -54,14 +58,16 @@ class Pipeline:
         if path is not None:
             require_writable(path)
         with isolated():
-            prepared, lowered, report = self._lower_or_raise(
-                model, example, may_share=verify
-            )  # then read back from bytes
+            # A verified file is read back from its bytes, so it holds none of the model's memory.
+            prepared, lowered, report = self._lower_or_raise(model, example, may_share=verify)
+            losses = _losses(prepared)
+            report = Report(self.manager.name, [*report.problems, *losses])
             artifact = self._build(prepared, lowered, report, verify)
         # Warnings about speed stay in the report. These are about what the file takes and gives.
         noisy = noise_warnings(artifact.verification) if artifact.verification else []
-        for problem in (*self._shape_warnings(prepared), *noisy):
-            warn(problem.message, problem.remedy, problem.layer)
+        with grouped_warnings():
+            for problem in (*self._shape_warnings(prepared), *losses, *noisy):
+                warn(problem.message, problem.remedy, problem.layer)
         if path is not None:
             artifact.save(path)
         return artifact
@@ -86,6 +92,19 @@ class Pipeline:
             warnings.simplefilter("ignore")  # of TorchScript's deprecation, and of sizes that were checked above
             return torch.jit.trace(Structured(lowered, prepared.trace), lowered.example, strict=False)
 
+    def oversize(self, model: nn.Module) -> list[Problem]:
+        """The error for a model that the target's file cannot hold. It takes no time."""
+        weights = [x for x in unwrap(model).parameters() if not nn.parameter.is_lazy(x)]
+        size, limit = 4 * sum(x.numel() for x in weights), self.manager.max_weight_bytes
+        if limit is None or size <= limit:
+            return []
+        message = (
+            f"its weights take {size / 1e9:.3g} GB in the file, and this target's hold {limit / 1e9:.3g} GB at most."
+        )
+        return [
+            Problem(type(unwrap(model)).__name__, message, "Export it in parts, or for a target such as 'standard'.")
+        ]
+
     def _prepare(self, copy: nn.Module, example: Example, provisional: bool, replayed: bool) -> Prepared:
         return prepare(copy, example, self.registry.handled_classes, self.manager.single_sample, provisional, replayed)
 
@@ -101,6 +120,7 @@ class Pipeline:
         return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic) if report.ok else None, report
 
     def _lower_or_raise(self, model: nn.Module, example: Any, may_share: bool) -> tuple[Prepared, LoweredModel, Report]:
+        raise_errors(Report(self.manager.name, self.oversize(model)))
         try:
             copy, found = copy_with_example(model, example, may_share)
         except ConfigError:
@@ -117,11 +137,12 @@ class Pipeline:
         model = guarded(manager, "finish", manager.apply_model_transforms(guarded(manager, "write", lowered)))
         if not verify:
             return Artifact(manager, model, prepared, lowered, report)
-        content = serialized(manager, model)  # what is verified is read back from the bytes that will be saved
-        if manager.serialize.__module__ != "core.backend.manager":  # else the model is those bytes, or that text
-            del model
-            model = guarded(manager, "deserialize", content)
-        del content
+        if not in_several_files(manager, model, "model"):  # those are saved for each run
+            content = serialized(manager, model)  # what is verified is read back from the bytes that will be saved
+            if manager.serialize.__module__ != "core.backend.manager":  # else the model is those bytes, or that text
+                del model
+                model = guarded(manager, "deserialize", content)
+            del content
         artifact = Artifact(manager, model, prepared, lowered, report)
         samples = [example_batch(prepared)], drawn_batches(prepared, lowered.batched)
         artifact.verification = artifact._verify(prepared, *samples, describe_samples(prepared))
@@ -149,3 +170,15 @@ class Pipeline:
             message = f"debugging is on, but target '{self.manager.name}' writes no DebugMarker nodes."
             remedy = "Read each layer's values in the file under `NAME/output`."
         yield Problem(name, message, remedy, "warning")
+
+
+def _losses(prepared: Prepared) -> list[Problem]:
+    """Looks at the example, and at other values like it where it has too few."""
+    model, example = prepared.trace.model, prepared.example.inputs
+    count = sample_count(example)
+    if count > example.batch_size and prepared.batch_obstacle is None and example.batched[0]:
+        more = example.take(count)
+        example = more.replace([*scrambled(more).tensors[:1], *more.tensors[1:]])
+        example.tensors[0][:1] = more.tensors[0][:1]
+    may_be_unsigned = all(low >= 0 for low, _ in calibrated_ranges(model).values())
+    return [Problem(*loss, "warning") for loss in find_losses(model, example, False, may_be_unsigned)]

@@ -1,12 +1,13 @@
 """What `core.check` finds."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
 import attrs
 
 from core._tables import as_text
-from core.errors import UnsupportedError
+from core.errors import UnsupportedError, some_of
 
 
 @attrs.frozen
@@ -43,10 +44,11 @@ class Report:
         heading = f"Target '{self.target}': {_count(errors, 'error')}, {_count(len(self.problems) - errors, 'warning')}"
         if not self.problems:
             return heading
-        rows: dict[tuple[str, str, str], list[str]] = {}
-        for problem in self.problems:
-            rows.setdefault((problem.severity, problem.message, problem.remedy), []).append(problem.layer)
-        cells = [("\n".join(layers), *rest) for rest, layers in rows.items()]
+        rows: dict[tuple[str, ...], list[Problem]] = {}
+        for each in self.problems:  # warnings that differ only in names and figures have one cause
+            cause = each.message if each.severity == "error" else re.sub(r"`[^`]*`|[\d.]+", "", each.message)
+            rows.setdefault((each.severity, cause, each.remedy), []).append(each)
+        cells = [(_layers(alike), alike[0].severity, alike[0].message, alike[0].remedy) for alike in rows.values()]
         return f"{heading}\n{as_text(('Layer', 'Severity', 'Problem', 'Remedy'), cells, lines=True)}"
 
 
@@ -57,6 +59,12 @@ def raise_errors(report: Report) -> None:
         first, *others = errors
         also = "".join(f"\nAlso {other.layer}: {other.message}\nRemedy: {other.remedy}" for other in others)
         raise UnsupportedError(first.message, first.remedy + also, first.layer)
+
+
+def _layers(alike: list[Problem]) -> str:
+    """Every layer that has an error, since each must be changed."""
+    names = [problem.layer for problem in alike]
+    return "\n".join(names) if alike[0].severity == "error" else some_of(names)
 
 
 def _count(number: int, noun: str) -> str:

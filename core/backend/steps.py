@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from core._files import PathLike, require_writable, write_whole
 from core.backend.registry import Registry
 from core.errors import CoreError, PluginError
 
@@ -22,6 +23,16 @@ def serialized(manager: Any, model: Any) -> bytes:
         cause = f"its `serialize` gave a {type(content).__name__}."
         raise PluginError(cause, "Return bytes or text.", f"target '{manager.name}'")
     return content.encode() if isinstance(content, str) else content
+
+
+def in_several_files(manager: Any, model: Any, name: str) -> Any:
+    """What an ONNX manager saves in the place of one file past 2 GB, or else None."""
+    return getattr(manager, "_in_several_files", lambda *_: None)(model, name)
+
+
+def save(manager: Any, model: Any, path: PathLike) -> None:
+    several = in_several_files(manager, model, require_writable(path).name)
+    write_whole(path, *(several or [serialized(manager, model)]))
 
 
 def transformed(manager: type[Any], model: Any) -> Any:

@@ -1,23 +1,29 @@
 """Builds the user's model from a factory's name."""
 
+import importlib.util
+import operator
 import os
 import pkgutil
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from core.errors import ConfigError, CoreError
+from core.graph.foreign import FROM_ONNX, is_onnx
 
 
 def built(name: str) -> nn.Module:
-    remedy = "Name a function or class that takes no arguments and gives the model, as `package.module:factory`."
+    remedy = "Name a function that takes no arguments and gives the model: `package.module:factory` or `file.py:name`."
+    if is_onnx(name):
+        raise ConfigError("this is an ONNX file.", FROM_ONNX, name)
     if ":" not in name:
         raise ConfigError("this names no factory.", remedy, name)
     sys.path.append(os.getcwd())  # last, so that a stray file cannot stand in for a library
     try:
-        factory = pkgutil.resolve_name(name)
+        factory = _resolved(name)
         model = factory if isinstance(factory, nn.Module) else factory()
     except CoreError:
         raise
@@ -29,6 +35,18 @@ def built(name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"it gave a {type(model).__name__}.", remedy, name)
     return model
+
+
+def _resolved(name: str) -> Any:
+    source, _, attribute = name.rpartition(":")
+    path = Path(os.path.expanduser(source)).absolute()
+    if path.suffix != ".py":
+        return pkgutil.resolve_name(name)
+    sys.path.append(str(path.parent))  # for the file's own imports
+    spec: Any = importlib.util.spec_from_file_location(f"_factory_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return operator.attrgetter(attribute)(module)
 
 
 def _is_users(filename: str) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from core._torch import comes_from, compiled_model, pytree
 from core.errors import ConfigError
+from core.graph.devices import redirected
+from core.graph.foreign import FROM_ONNX, is_onnx
 from core.tensor.quant_tensor import is_quant_tensor, plain
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 @attrs.frozen(eq=False)
@@ -29,7 +29,7 @@ class Tree:
     def split(cls, value: Any, stem: str = "", taken: Iterable[str] = ()) -> tuple["Tree", list[Tensor]]:
         """Names start with `stem` unless a key gives one, and avoid those `taken`."""
         found, spec = pytree.tree_flatten_with_path(value, is_leaf=is_quant_tensor)
-        items = [(path, torch.tensor(leaf) if isinstance(leaf, np.ndarray) else plain(leaf)) for path, leaf in found]
+        items = [(path, _from_numpy(leaf) if isinstance(leaf, np.ndarray) else plain(leaf)) for path, leaf in found]
         used, names = set(taken), []
         for path, leaf in items:
             if isinstance(leaf, Tensor):
@@ -58,23 +58,6 @@ class Inputs:
     signature: inspect.Signature
 
     @classmethod
-    def of_batch(cls, model: nn.Module, batch: Any) -> "Inputs":
-        """From what a data loader yields. Labels, and keys that `forward` does not take, are left out."""
-        parameters = inspect.signature(unwrap(model).forward).parameters
-        if isinstance(batch, Mapping):
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            kept = {key: value for key, value in batch.items() if takes_any or key in parameters}
-            return cls.bind(model, (), kept or batch)
-        if not isinstance(batch, tuple | list) or not batch:
-            return cls.bind(model, (batch,), {})
-        needed = sum(p.kind in _POSITIONAL and p.default is p.empty for p in parameters.values())
-        if isinstance(batch[0], Mapping) and any(key in parameters for key in batch[0]):
-            return cls.of_batch(model, batch[0])
-        if isinstance(batch[0], tuple | list) and needed != 1:
-            return cls.bind(model, batch[0], {})
-        return cls.bind(model, batch[: max(needed, 1)], {})
-
-    @classmethod
     def bind(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Inputs":
         signature = inspect.signature(unwrap(model).forward)
         name = type(model).__name__
@@ -90,9 +73,11 @@ class Inputs:
         if any(map(is_quant_tensor, pytree.tree_leaves(arguments, is_leaf=is_quant_tensor))):
             remedy = "Pass plain tensors, and let a QuantIdentity at the start of the model quantize them."
             raise ConfigError("the input holds a QuantTensor.", remedy, name)
-        tree, tensors = Tree.split(arguments)
+        tree, tensors = Tree.split(pytree.tree_map(lambda leaf: _as_tensor(model, leaf), arguments))
         if not tensors:
-            raise ConfigError("the input holds no tensor.", "Pass the tensors that `forward` takes.", name)
+            kinds = " and ".join(dict.fromkeys(f"`{type(leaf).__name__}`" for leaf in tree.constants)) or "nothing"
+            remedy = "Pass the tensors that `forward` takes, after the same tokenizer or transforms as in training."
+            raise ConfigError(f"the input holds no tensor, but {kinds}.", remedy, name)
         return cls(tree, [tensor.detach() for tensor in tensors], signature)
 
     @classmethod
@@ -112,6 +97,11 @@ class Inputs:
 
     def replace(self, tensors: Sequence[Tensor]) -> "Inputs":
         return Inputs(self.tree, tensors, self.signature)
+
+    def without(self, names: Collection[str]) -> "Inputs":
+        """The same call, with these arguments left out."""
+        arguments = {name: value for name, value in self.tree.join(self.tensors).items() if name not in names}
+        return Inputs(*Tree.split(arguments), self.signature)
 
     def to(self, device: torch.device | str) -> "Inputs":
         return self.replace([tensor.to(device) for tensor in self.tensors])
@@ -138,20 +128,35 @@ class Inputs:
     def take(self, size: int, start: int = 0, batched: Sequence[bool] | None = None) -> "Inputs":
         """`size` samples from `start` on, beginning again when they run out."""
         pairs = zip(self.tensors, batched or self.batched, strict=True)
-        return self.replace([x[torch.arange(start, start + size) % len(x)] if flag else x for x, flag in pairs])
+        return self.replace(
+            [x[torch.arange(start, start + size, device=x.device) % len(x)] if flag else x for x, flag in pairs]
+        )
 
     def call(self, model: Callable[..., Any]) -> Any:
         args, kwargs = self.as_call(self.tensors)
-        return model(*args, **kwargs)
+        with redirected(getattr(model, "__self__", model)):
+            return model(*args, **kwargs)
 
 
-def each_batch(batches: Any) -> Iterable[Any]:
-    """A lone tensor, array or dict is one batch."""
-    if isinstance(batches, Tensor | np.ndarray | Mapping):
-        return [batches]
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise ConfigError(f"`batches` cannot be {batches!r}.", "Pass a data loader or a list of batches.")
-    return batches  # type: ignore[no-any-return]
+def _from_numpy(array: np.ndarray) -> Tensor:
+    """A copy. torch itself takes neither negative strides nor a foreign byte order."""
+    if array.dtype.kind not in "biufc":
+        remedy = "Pass an array of numbers, with all its rows of one length."
+        raise ConfigError(f"the input is a numpy array of type {array.dtype}.", remedy)
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    """That of the model's first weight."""
+    return next((x.dtype for x in model.parameters() if x.is_floating_point()), torch.float32)
+
+
+def _as_tensor(model: nn.Module, leaf: Any) -> Any:
+    """An array or a data frame as a tensor. float64, which numpy gives unasked, becomes the model's type."""
+    if isinstance(leaf, Tensor | np.generic) or not hasattr(leaf, "__array__"):
+        return leaf
+    tensor = _from_numpy(np.asarray(leaf))
+    return tensor.to(float_type(model)) if tensor.dtype == torch.float64 else tensor
 
 
 def example_call(example: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -173,6 +178,8 @@ def unique(name: str, used: set[str]) -> str:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside a data-parallel or `torch.compile` wrapper."""
+    if is_onnx(model):
+        raise ConfigError("the model is an ONNX file.", FROM_ONNX)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model is a {type(model).__name__}.", "Pass a `torch.nn.Module` as the first argument.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

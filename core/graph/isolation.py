@@ -5,39 +5,42 @@ import copy
 import ctypes
 import logging
 import platform
-import random
+import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from core._torch import Conv, comes_from
 from core.errors import ConfigError
 from core.graph.closures import Rebinder
+from core.graph.devices import cpu_by_default, note_moved, twins_on_cpu
+from core.graph.foreign import refuse_brevitas
 from core.graph.inputs import unwrap
-from core.nn.weighted import without_autocast
+from core.graph.randomness import kept_random_state
+from core.kernels.precision import exact_products
 from core.quant.distributed import require_whole
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import exact, is_quant_tensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _LARGE = 1 << 20  # bytes
+_turn = threading.RLock()
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Restores the random states on exit, and sets aside the caller's gradient, inference and autocast modes."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad(), without_autocast("cpu"):
+    """Keeps the random states, and sets aside the caller's default device and its gradient and precision modes.
+
+    Threads take turns, since torch's exporter and the flags that tracing sets serve the whole process.
+    """
+    with _turn, kept_random_state(), cpu_by_default(), torch.inference_mode(False), torch.no_grad():  # noqa: SIM117
+        with exact_products("cpu"):
             yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager
@@ -54,7 +57,7 @@ def quiet(*loggers: str) -> Iterator[None]:
 
 def eval_copy(model: nn.Module, shares_weights: bool = False) -> nn.Module:
     """A deep copy on the CPU, in eval mode."""
-    result = copy_of(model, shares_weights).cpu()
+    result = copy_of(model, shares_weights, on_cpu=True)
     result.eval()
     return result
 
@@ -96,7 +99,7 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
+def copy_of(model: nn.Module, shares_weights: bool = False, on_cpu: bool = False) -> nn.Module:
     """A deep copy that shares nothing with the model, not even through a closure.
 
     With `shares_weights`, its convolutions and linear layers share the memory of theirs. That is only for a model that
@@ -104,12 +107,15 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
     """
     model = unwrap(model)
     require_whole(model)
+    refuse_brevitas(model)
     held = [leaf for module in model.modules() for leaf in leaves(vars(module))]
     # `deepcopy` refuses tensors with a history, such as a pruned weight or an activation kept for a loss.
     tensors = [*map(exact, held), *[leaf.scale for leaf in held if is_quant_tensor(leaf)]]
     memo: dict[int, Any] = {id(x): x.detach().clone() for x in tensors if isinstance(x, Tensor) and not x.is_leaf}
     if shares_weights:
         memo |= {id(x): nn.Parameter(x.data, x.requires_grad) for x in _read_only_weights(model)}
+    moved = twins_on_cpu([*held, *leaves([vars(x) for x in held if _is_record(x)])]) if on_cpu else {}
+    memo |= moved
     functions = Rebinder(held, memo)
     try:
         with torch.inference_mode(False):
@@ -119,7 +125,16 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
         remedy = "Delete attributes that `copy.deepcopy` refuses, such as open files and locks, from the model."
         raise ConfigError(f"the model cannot be copied: {error}", remedy, type(model).__name__) from error
     functions.finish()
+    if on_cpu:
+        nn.Module.cpu(result)  # not a subclass's own, which may note the device
+    if moved:
+        note_moved(result)
     return result
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is a plain object, such as a dataclass, that may hold tensors."""
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor | ModuleType))
 
 
 def _read_only_weights(model: nn.Module) -> list[nn.Parameter]:

@@ -73,6 +73,15 @@ def only_in(training: bool, wanted: bool, callee: Callable[..., Any] | str, /, *
     return getattr(args[0], callee)(*args[1:], **kwargs) if isinstance(callee, str) else callee(*args, **kwargs)
 
 
+def is_given(*arguments: Any) -> bool:
+    return any(each is not None for each in arguments)
+
+
+def if_given(arguments: list[Any], result: Any, otherwise: Any) -> Any:
+    """What the model returns with its optional arguments, such as labels, or without them."""
+    return result if is_given(*arguments) else otherwise
+
+
 def on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """The out-of-place form of a function that has none."""
     result: Tensor = plain(x).clone()

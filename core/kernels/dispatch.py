@@ -5,7 +5,6 @@ import importlib
 import os
 from types import ModuleType
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
@@ -14,6 +13,7 @@ from core._torch import dispatch_modes, in_functorch
 from core.errors import ConfigError, warn
 from core.kernels import portable
 from core.kernels.portable import is_readable
+from core.kernels.precision import widest_dtype
 
 
 def native_for(x: Tensor, *others: Tensor) -> ModuleType | None:
@@ -77,4 +77,4 @@ def abs_mean(rows: Tensor) -> Tensor:
     if native := native_for(rows):
         found: Tensor = native.abs_mean(rows)
         return found
-    return rows.detach().abs().mean(1, dtype=None if rows.is_mps else torch.float64).to(rows.dtype)
+    return rows.detach().abs().mean(1, dtype=widest_dtype(rows)).to(rows.dtype)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from core.kernels.precision import widest_dtype
+
 # The product of two scales must stay a normal float32.
 MIN_SCALE = 2.0**-60
 # A learned scale is `fitted * 2 ** (OCTAVES_PER_UNIT * growth)`. Part of the checkpoint format.
@@ -19,7 +21,7 @@ def final_scale(fitted: Tensor, of_zeros: Tensor | float, power_of_two: bool, gr
     scale = torch.where(fitted > 0, fitted.clamp(min=MIN_SCALE), of_zeros)
     if growth is None and not power_of_two:
         return scale
-    precise = scale.dtype if scale.is_mps else torch.float64
+    precise = widest_dtype(scale)
     octaves = None if growth is None else (growth.to(precise) * OCTAVES_PER_UNIT).clamp(-MAX_OCTAVES, MAX_OCTAVES)
     if octaves is not None and not power_of_two:
         return (scale * torch.exp2(octaves)).to(scale.dtype)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from core._options import is_whole, require, strict_options
 from core.errors import CheckpointError, ConfigError
+from core.kernels.precision import exact_products
 from core.nn.layer import Quant, QuantLayer, Value
 from core.nn.linear import QuantLinear
-from core.nn.weighted import without_autocast
 from core.quant import Binary, Fixed
 from core.quant.format import Role
 from core.quant.loading import is_readable
@@ -69,7 +69,7 @@ class HadamardClassifier(QuantLayer):
             cause = f"it takes {self.in_channels} features, but got the shape {tuple(values.shape)}."
             raise ConfigError(cause, "Flatten the input, and set `in_channels` to its size.", self)
         squares = values.square().sum(-1, keepdim=True)
-        with without_autocast(values.device.type):
+        with exact_products(values.device.type):
             sums = F.linear(values, self.weight.to(values.dtype))
         return sums / torch.where(squares > 0, squares, 1.0).sqrt() * self.scale
 

@@ -135,8 +135,8 @@ class QuantLayer(nn.Module, ABC):
     def _set_quantizer(self, slot: str, quant: Quant) -> None:
         if isinstance(quant, Spec):
             quant = quant.build(self._role(slot)).train(self.training)
-            for parameter in self.parameters(recurse=False):
-                quant.to(parameter.device)
+            for tensor in [*self.parameters(recurse=False), *self.buffers()][:1]:
+                quant.to(tensor.device)
         if quant is not None and not isinstance(quant, Quantizer):
             remedy = "Pass a spec such as `Int(8)`, a Quantizer instance, or None."
             raise ConfigError(f"`{slot}` cannot be {quant!r}.", remedy, type(self).__name__)

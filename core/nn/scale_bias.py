@@ -68,8 +68,8 @@ class QuantScaleBias(WeightedLayer, _ScaleBias):  # type: ignore[misc]
         assert layer.bias is not None
         with torch.no_grad():
             gain, offset = affine_of(norm)
-            layer.weight.copy_(gain).requires_grad_(norm.weight is None or norm.weight.requires_grad)
-            layer.bias.copy_(offset).requires_grad_(norm.bias is None or norm.bias.requires_grad)
+            layer.weight.copy_(gain.to(like.dtype)).requires_grad_(norm.weight is None or norm.weight.requires_grad)
+            layer.bias.copy_(offset.to(like.dtype)).requires_grad_(norm.bias is None or norm.bias.requires_grad)
         layer._warn_if_far_from(norm, cls.__name__)
         return layer
 

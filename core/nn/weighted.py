@@ -1,6 +1,5 @@
 """What layers with weights share: quantized weights and biases, and the accumulator's grid."""
 
-import contextlib
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from core.errors import ConfigError
 from core.kernels import wide_dtype
+from core.kernels.precision import exact_products, rounds_products
 from core.nn.layer import Quant, QuantLayer, Value
 from core.quant import Int, Quantizer
 from core.quant.format import Role
@@ -95,7 +95,7 @@ class WeightedLayer(QuantLayer):
         needs_grid = self.bias_quant is not None or self.output_quant is not None or self.return_quant_tensor
         products = self._products_grid(input_grid, grid_of(weight)) if needs_grid else None
         bias = self._bias(products)
-        with without_autocast(x.device.type):
+        with exact_products(x.device.type):
             y = self.apply_weight(exact(x), _wide(weight), None if bias is None else _wide(bias), *options)
         grid = products
         if products is not None and bias is not None:
@@ -114,7 +114,8 @@ class WeightedLayer(QuantLayer):
         if bias is not None and (self.bias_quant is not None or bias.dtype != torch.float32):
             return None
         assert weight is not None
-        weight = None if torch.is_autocast_enabled("cpu") else quantizer._values(self.weight_by_output(weight))
+        is_rounded = torch.is_autocast_enabled("cpu") or rounds_products("cpu")
+        weight = None if is_rounded else quantizer._values(self.weight_by_output(weight))
         return None if weight is None else self.apply_weight(x, weight, bias)
 
     def quant_weight(self, input_grid: Grid | None = None) -> QuantTensor:
@@ -200,12 +201,3 @@ class WeightedLayer(QuantLayer):
 def _wide(x: Value) -> Tensor:
     tensor: Tensor = exact(x)
     return tensor.to(wide_dtype(tensor.dtype))
-
-
-def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    """A 16-bit product would give the next quantizer other codes than the hardware's."""
-    # torch 2.9 cannot compile the question whether a device has autocast.
-    has_autocast = device in ("cpu", "cuda") or (device != "meta" and torch.amp.is_autocast_available(device))
-    if has_autocast and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from core._options import require, strict_keywords
-from core.errors import CalibrationError, warn
+from core.errors import CalibrationError, grouped_warnings, some_of, warn
+from core.graph.batches import Calls
 from core.graph.inputs import Inputs, unwrap
-from core.graph.sites.examples import remember_inputs
-from core.ptq.batches import Batches, calls, count_of, progress_bar, running
+from core.graph.losses import find_losses
+from core.graph.sites.examples import Ranges, remember_inputs, widen
+from core.ptq.batches import Batches, checked, progress_bar, running
 from core.ptq.headroom import Headroom
 from core.ptq.transaction import transaction
 from core.quant import Quantizer, distributed
@@ -31,11 +33,13 @@ def calibrate(
     """Sets, in place, every scale that comes from data. Earlier scales, learned ones included, are replaced.
 
     The model runs in eval mode, so batch norm's statistics stay as they are. An error or Ctrl-C changes nothing.
-    Past 2^19 values, a quantizer keeps both tails whole, and a seeded sample of the rest.
+    Past 2^19 values, a quantizer keeps both tails whole, and a seeded sample of the rest. It warns of a quantizer that
+    destroys a part of its tensor, or leaves half of its codes unused.
 
     Args:
         model: A model with quantized layers.
-        batches: Tensors, `(input, label)` pairs or dicts of keywords. A lone tensor is one batch.
+        batches: A loader or a list of tensors, arrays, `(input, label)` pairs or dicts of keywords; one such batch
+            alone; or a dataset of single samples.
         scale: A rule such as `Percentile(99.9)`, for all activations. None leaves each to its spec's.
         progress: Whether to show a progress bar.
         across_ranks: In a distributed run, every rank must make this call, and all get the scales of all their data.
@@ -45,7 +49,10 @@ def calibrate(
     wrapped, model, rule = model, unwrap(model), checked_rule(scale, "calibrate")
     groups = distributed.groups_within(wrapped) if across_ranks else []
     with distributed.resharding(model), transaction(model), distributed.resharding(model):
-        set_scales(model, calls(model, batches), rule, progress, count_of(batches), groups)
+        calls = Calls(model, batches)
+        first = set_scales(model, checked(model, calls), rule, progress, calls.count, groups)
+        if not (distributed.is_distributed() and any(map(distributed.groups_of, wrapped.modules()))):
+            warn_of_losses(model, first)
 
 
 def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
@@ -56,8 +63,10 @@ def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
 
 def set_scales(
     model: nn.Module, stream: Batches, rule: ScaleRule | None, progress: bool, count: int | None, groups: Any = ()
-) -> None:
+) -> Inputs:
+    """Returns the first call."""
     first: Inputs | None = None
+    ranges: Ranges = {}
     with (
         progress_bar(stream, "Calibrating", "batch", progress, count) as bar,
         _calibrating(quantizers_of(model), rule, groups),
@@ -68,8 +77,9 @@ def set_scales(
             with running(model, inputs, index):
                 inputs.cloned().call(model)
             first = first or inputs.cloned()
+            widen(ranges, inputs)
     assert first is not None
-    remember_inputs(model, first)
+    remember_inputs(model, first, ranges)
     try:  # layers remember their last input's grid, which was one batch's own until now
         first.take(min(first.batch_size, 2)).cloned().call(model)
     except Exception:  # the model takes only whole batches
@@ -77,7 +87,14 @@ def set_scales(
     unreached = [path for path, each in model.named_modules() if isinstance(each, Quantizer) and not each.calibrated]
     if unreached:
         remedy = "If they serve optional arguments of `forward`, pass the batches as dicts."
-        warn(f"no data reached {', '.join(unreached)}, so they are still not calibrated.", remedy, type(model).__name__)
+        warn(f"no data reached {some_of(unreached)}, so they are still not calibrated.", remedy, type(model).__name__)
+    return first
+
+
+def warn_of_losses(model: nn.Module, inputs: Inputs) -> None:
+    with grouped_warnings():
+        for loss in find_losses(model, inputs, is_real_data=True):
+            warn(loss.cause, loss.remedy, loss.layer)
 
 
 @contextlib.contextmanager

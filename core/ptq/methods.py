@@ -12,11 +12,13 @@ from torch import nn
 from core._options import is_whole, require, strict_keywords
 from core._torch import comes_from
 from core.errors import CalibrationError, ConfigError, TraceError, UnsupportedError, warn
+from core.graph.batches import Calls
 from core.graph.inputs import Inputs, unwrap
+from core.kernels.precision import exact_products
 from core.nn import QuantLayer
-from core.nn.weighted import WeightedLayer, without_autocast
-from core.ptq.batches import Batches, calls, count_of, first_calls, progress_bar, size_of
-from core.ptq.calibration import checked_rule, set_scales
+from core.nn.weighted import WeightedLayer
+from core.ptq.batches import Batches, checked, first_calls, progress_bar, size_of
+from core.ptq.calibration import checked_rule, set_scales, warn_of_losses
 from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import Feed, changeable, feed_for
 from core.ptq.gptq import choose_weights
@@ -51,12 +53,13 @@ def optimize(
         progress: Whether to show progress bars.
     """
     model, rule = _in_one_process(model), checked_rule(scale, "optimize")
-    with _working_on(model, batches, cache_bytes) as (kept, rest):
+    with _working_on(model, batches, cache_bytes) as (kept, rest, count):
         if not _has_own_code(model):
             with contextlib.suppress(TraceError):
                 equalize_regions(model, kept, progress)
-        set_scales(model, itertools.chain(kept, rest), rule or Headroom(), progress, count_of(batches))
+        set_scales(model, itertools.chain(kept, rest), rule or Headroom(), progress, count)
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=True)
+        warn_of_losses(model, kept[0])
 
 
 @strict_keywords
@@ -70,7 +73,7 @@ def equalize(model: nn.Module, batches: Batches, *, cache_bytes: int = CACHE_BYT
         TraceError: `forward` cannot be recorded.
     """
     model = _in_one_process(model)
-    with _working_on(model, batches, cache_bytes) as (kept, _):
+    with _working_on(model, batches, cache_bytes) as (kept, *_):
         equalize_regions(model, kept, progress)
 
 
@@ -81,7 +84,7 @@ def gptq(model: nn.Module, batches: Batches, *, cache_bytes: int = CACHE_BYTES, 
     The model must be calibrated. The arguments are those of `optimize`.
     """
     model = _in_one_process(model)
-    with _working_on(model, batches, cache_bytes) as (kept, _):
+    with _working_on(model, batches, cache_bytes) as (kept, *_):
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=False)
 
 
@@ -93,7 +96,7 @@ def correct_bias(model: nn.Module, batches: Batches, *, cache_bytes: int = CACHE
     one. The arguments are those of `optimize`.
     """
     model = _in_one_process(model)
-    with _working_on(model, batches, cache_bytes) as (kept, _):
+    with _working_on(model, batches, cache_bytes) as (kept, *_):
         _by_layer(model, kept, cache_bytes, progress, weights=False, biases=True)
 
 
@@ -114,17 +117,20 @@ def _has_own_code(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _working_on(model: nn.Module, batches: Any, cache_bytes: int) -> Iterator[tuple[list[Inputs], Iterable[Inputs]]]:
-    """The batches that the cache holds, and the others."""
+def _working_on(
+    model: nn.Module, batches: Any, cache_bytes: int
+) -> Iterator[tuple[list[Inputs], Iterable[Inputs], int | None]]:
+    """The batches that the cache holds, the others, and how many there are in all."""
     require(is_whole(cache_bytes) and cache_bytes >= 0, "ptq", "cache_bytes", cache_bytes, "a number of bytes")
     with torch.inference_mode(False), transaction(model, changeable(model)):
-        kept, rest = first_calls(calls(model, batches), cache_bytes)
+        calls = Calls(model, batches)
+        kept, rest = first_calls(checked(model, calls), cache_bytes)
         if rest is not None:
             cause = f"the cache holds only the first {len(kept)} batches, so only those will change its weights."
             warn(cause, "Shuffle the data, or raise `cache_bytes`.", type(model).__name__)
         device = kept[0].tensors[0].device.type
-        with without_autocast(device):
-            yield kept, rest or ()
+        with exact_products(device):
+            yield kept, rest or (), calls.count
 
 
 def _by_layer(

@@ -35,7 +35,7 @@ class Moments:
         self.weight = by_group(layer, layer.weight.detach().to(wide_dtype(layer.weight.dtype), copy=True))
         groups, outputs, inputs = self.weight.shape
         self._per_batch = math.ceil(max(_MIN_PATCHES, _PATCHES_PER_INPUT * inputs) / batches)
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator("cpu").manual_seed(0)
         self.count = 0
         self.mean, self.mean_miss = self.weight.new_zeros(groups, inputs), self.weight.new_zeros(groups, outputs)
         self.gram = self.weight.new_zeros(groups, inputs * second, inputs * second)
@@ -46,7 +46,7 @@ class Moments:
         """`wanted` is the input that the layer should act as if it had."""
         x, groups = x.to(self.weight.dtype), len(self.weight)
         (table, corners, offsets), (error_table, _, _) = (_table(self._layer, each) for each in (x, wanted - x))
-        chosen = torch.randperm(len(corners), generator=self._generator)[: self._per_batch].sort().values
+        chosen = torch.randperm(len(corners), generator=self._generator, device="cpu")[: self._per_batch].sort().values
         inputs = self.weight.shape[2]
         for part in chosen.split(max(_CHUNK // (groups * inputs), _BAND)) if len(chosen) else ():
             rows = (corners[part, None] + offsets).flatten().to(x.device)
@@ -110,11 +110,11 @@ def _table(layer: WeightedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The padded input with a row of channels for each place, the first row of each patch, and its others' offsets."""
     if not isinstance(layer, Conv):
         table = layer.input_rows(x)
-        return table, torch.arange(len(table)), torch.zeros(1, dtype=torch.long)
+        return table, torch.arange(len(table), device="cpu"), torch.zeros(1, dtype=torch.long, device="cpu")
     x = x if x.dim() == layer.weight.dim() else x[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     x = (_spread(layer, x) if layer.transposed else F.pad(x, conv_pads(layer), mode)).movedim(1, -1)
-    rows, rank = torch.arange(x.shape[:-1].numel()).view(x.shape[:-1]), x.dim() - 2
+    rows, rank = torch.arange(x.shape[:-1].numel(), device="cpu").view(x.shape[:-1]), x.dim() - 2
     for dim, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         rows = rows.unfold(1 + dim, dilation * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::dilation]
     corners = rows.flatten(rank + 1)[..., 0].flatten()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from core.errors import ConfigError
+from core.graph.foreign import refuse_brevitas
 from core.graph.isolation import eval_mode
 from core.nn import QuantLayer
 from core.quant.provisional import quantizers_of
@@ -16,6 +17,7 @@ from core.quant.snapshot import Snapshot
 @contextlib.contextmanager
 def transaction(model: nn.Module, tensors: Iterable[Tensor] = ()) -> Iterator[None]:
     """Eval mode without gradients. After an error or Ctrl-C, the quantizers and `tensors` are as they were."""
+    refuse_brevitas(model)
     quantizers = quantizers_of(model)
     if not quantizers:
         remedy = "Pass what `core.quantize` returned, or build it from the layers of `core.nn`."

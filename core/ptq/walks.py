@@ -15,6 +15,7 @@ from core.graph.isolation import bare
 from core.graph.leaves import is_leaf
 from core.graph.notes import notes
 from core.graph.objects import contents
+from core.graph.randomness import kept_random_state
 from core.graph.recording.execution import Execution, Values, arguments, evaluate, execute, input_nodes, prune
 from core.graph.recording.recorder import Recorder, function_name
 from core.graph.recording.trace import close, finished, listen
@@ -34,7 +35,7 @@ class Route:
     """
 
     def __init__(self, model: nn.Module, inputs: Inputs, is_replayed: bool) -> None:
-        with provisional_scales(model, keep=False), torch.random.fork_rng(devices=[]):
+        with provisional_scales(model, keep=False), kept_random_state():
             recorder, result = listen(Recorder, model, inputs, lambda x: is_leaf(x, ()) or is_scripted(x))
             self.graph, self.example = finished(recorder, _tensors_in(result)), inputs
             prune(self.graph)  # of its guards: a route serves the shape that it was recorded on

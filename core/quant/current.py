@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core.kernels import final_scale
 from core.quant.base import Quantizer
-from core.quant.quantizers import FixedQuantizer, TrackingQuantizer
+from core.quant.quantizers import FixedQuantizer, TrackingQuantizer, holds_scale, share_with_scale
 
 
 @torch.no_grad()
@@ -26,12 +26,13 @@ def current_scales(quantizers: Sequence[Quantizer], device: torch.device | str =
         group = {index: each for index, each in tracked.items() if each.form.power_of_two == power_of_two}
         if group:
             members = group.values()
-            fitted = torch.cat([each.scale for each in members])
+            steps = torch.stack([each.steps for each in members])
+            fitted = torch.cat([each.scale for each in members]) / share_with_scale(steps)
             is_idle[list(group)] = fitted == 0
             of_zeros = scales.new_tensor([each.scale_of_zeros for each in members])
             growth = torch.cat([zero if each.growth is None else each.growth for each in members])
             found = final_scale(fitted, of_zeros, power_of_two, growth)
-            scales[list(group)] = found * (torch.stack([each.steps for each in members]) > 0)
+            scales[list(group)] = found * holds_scale(steps)
     return scales, is_idle
 
 

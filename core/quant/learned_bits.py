@@ -110,7 +110,7 @@ class SizedQuantizer(SavedQuantizer):
         width = self._bits_now()
         if self.is_frozen and not frozen:
             self.bit_growth.fill_(growth_for(self.learned_bits, width))
-        self.frozen_bits.copy_(torch.tensor([1, width]) * frozen)
+        self.frozen_bits.copy_(self.frozen_bits.new_tensor([1, width]) * frozen)
 
     def width(self) -> Tensor:
         """The learned width, with its gradient."""

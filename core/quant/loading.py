@@ -29,7 +29,8 @@ class Load(NamedTuple):
 def running_load() -> Load | None:
     """None under a loader that calls `_load_from_state_dict` itself."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not nn.Module.load_state_dict.__code__:
+    torchs = vars(nn.modules.module)  # another library may have wrapped the method
+    while frame is not None and not (frame.f_code.co_name == "load_state_dict" and frame.f_globals is torchs):
         frame = frame.f_back
     names = "self", "state_dict", "strict", "assign"
     return None if frame is None else Load(*(frame.f_locals[name] for name in names))

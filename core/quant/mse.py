@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from core.kernels import extremes
+from core.kernels.precision import widest_dtype
 from core.quant.format import Format
 from core.tensor.grid import snap
 
@@ -55,7 +56,7 @@ def _histogram(rows: Tensor, low: Tensor, high: Tensor, counts: Tensor | None, b
     position = (rows - low[:, None]).mul_((bins / (high - low))[:, None])
     index = position.nan_to_num_(0.0).clamp_(0, bins - 1).long()
     # float64, because a float32 count stops growing at 2^24. Apple's GPUs lack the type.
-    values = rows if rows.is_mps else rows.double()
+    values = rows.to(widest_dtype(rows))
     empty = values.new_zeros(len(rows), bins)
     weights = values.new_ones(()).expand_as(values) if counts is None else counts.to(values.dtype)
     totals = empty.scatter_add(1, index, weights)

@@ -32,6 +32,10 @@ class Observer:
         rows = quantizer.form.rows(x)
         if not bool(torch.stack(extremes(rows)).isfinite().all()):
             remedy = "Remove NaN and infinity from the data and the weights. The earlier scales are kept."
+            if not rows.isnan().any() and not (rows == torch.inf).any():
+                remedy += (
+                    " If this is an attention mask, no grid holds its -inf: use -30, or leave this tensor in float."
+                )
             raise CalibrationError("NaN or infinity reached it during calibration.", remedy, quantizer)
         if quantizer.is_activation:
             self._values.add(rows)

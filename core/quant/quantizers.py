@@ -26,6 +26,10 @@ from core.tensor import Grid
 # The range given to a tensor of zeros. A weight's is small, so that an integer bias beside it keeps its precision.
 _ZERO_ACTIVATION_RANGE = 1.0
 _ZERO_WEIGHT_RANGE = 2.0**-10
+# `steps` before any data. It is so far below any count that, in an average of state_dicts, `steps` still tells what
+# share of them had a scale. The others held zeros, so the average is divided by that share.
+_NO_STEPS = -(2.0**40)
+_LEAST_SHARE = 1e-5
 
 
 class RuleQuantizer(SizedQuantizer):
@@ -123,6 +127,15 @@ class FollowingQuantizer(RuleQuantizer):
         return None if native is None else native.quantize_by_abs_max(x, self.scale_of_zeros, self.form)
 
 
+def share_with_scale(steps: Tensor) -> Tensor:
+    """1, except in an average that began before there was a scale. It is never 0."""
+    return (1 - steps.clamp(max=0) / _NO_STEPS).clamp(min=_LEAST_SHARE)
+
+
+def holds_scale(steps: Tensor) -> Tensor:
+    return (steps != 0) & (share_with_scale(steps) > _LEAST_SHARE)
+
+
 class Phase(enum.Enum):
     """Where a `TrackingQuantizer` takes the scale for its next call from."""
 
@@ -181,7 +194,7 @@ class TrackingQuantizer(RuleQuantizer):
     @property
     def has_scale(self) -> bool:
         if not self._has_scale:
-            self._has_scale = bool(self.steps > 0)
+            self._has_scale = bool(holds_scale(self.steps))
         return self._has_scale
 
     @property
@@ -191,7 +204,11 @@ class TrackingQuantizer(RuleQuantizer):
 
     @property
     def state(self) -> Fit:
-        return self.scale, self.scale if self.zero_point is None else self.zero_point
+        fit = self.scale, self.scale if self.zero_point is None else self.zero_point
+        if self._is_warm:
+            return fit
+        share = share_with_scale(self.steps)
+        return fit[0] / share, fit[1] / share
 
     @property
     def seeks_least_error(self) -> bool:
@@ -216,9 +233,22 @@ class TrackingQuantizer(RuleQuantizer):
             raise not_calibrated(self)
         if phase is not Phase.AVERAGING:
             return self.fit_to(x) if phase is Phase.UNSET else self.state
+        self._start_counting()
         fit: Fit = self._average.update(self, x)
         self._has_scale = self.has_scale  # so that compiled code for eval mode finds it known
         return fit
+
+    @torch.no_grad()
+    def _start_counting(self) -> None:
+        """Turns a state without data, or an average with one, into a plain scale and a count of steps."""
+        for tensor, value in zip((self.scale, self.zero_point), self.state, strict=True):
+            if tensor is not None:
+                tensor.copy_(value)
+        self.steps.copy_(torch.where(self.steps < 0, holds_scale(self.steps) * self._full_steps, self.steps))
+
+    @property
+    def _full_steps(self) -> int:
+        return self._warmup or math.ceil(1 / MOMENTUM)
 
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
         scale: Any = self._buffers["scale"]  # far quicker than the attribute
@@ -226,7 +256,7 @@ class TrackingQuantizer(RuleQuantizer):
         native = None if growth is None or not self.clip_gradient else kernels_for(self, x, scale, growth)
         if native is None or not (scale.numel() == growth.numel() == (self.form.channels or 1)):
             return None
-        if not self._is_steady:
+        if not (self._is_warm and self._is_steady):
             if self.phase in (Phase.OBSERVING, Phase.UNSET):
                 return None
             scale, self._is_warm = self.current_fit(x.detach().relu() if relu else x)[0], self.has_warmed_up
@@ -250,9 +280,10 @@ class TrackingQuantizer(RuleQuantizer):
     @torch.no_grad()
     def forget_scale(self) -> None:
         """A learned width stays."""
-        for tensor in (self._buffers["format"], self.scale, self.zero_point, self.steps, self.growth):
+        for tensor in (self._buffers["format"], self.scale, self.zero_point, self.growth):
             if tensor is not None:
                 tensor.zero_()
+        self.steps.fill_(_NO_STEPS)
         self._has_scale = self._is_warm = False
         if start := self._given_start:
             self.start_from(*start.fit(self.scale[:, None], self.form))
@@ -267,7 +298,7 @@ class TrackingQuantizer(RuleQuantizer):
             self.growth.zero_()
             if self.form.power_of_two:  # half an octave below the power of two, so that it can move both ways
                 self.scale.copy_(torch.exp2(torch.log2(self.scale).ceil() - 0.5))
-        self.steps.fill_(self._warmup or math.ceil(1 / MOMENTUM))
+        self.steps.fill_(self._full_steps)
         self._has_scale, self._is_warm = True, self._warmup is not None
 
     def _describe_scale(self) -> str:
@@ -275,8 +306,14 @@ class TrackingQuantizer(RuleQuantizer):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        self.steps.data.nan_to_num_(
+            neginf=_NO_STEPS if self.steps.dtype == torch.float32 else 0
+        )  # float16 makes it infinite
         is_readable = not self.steps.is_meta
-        self._has_scale, self._is_warm = is_readable and bool(self.steps > 0), is_readable and self.has_warmed_up
+        self._has_scale, self._is_warm = (
+            is_readable and bool(holds_scale(self.steps)),
+            is_readable and self.has_warmed_up,
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

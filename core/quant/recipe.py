@@ -41,6 +41,8 @@ class Recipe:
             made. That suits a file which has no node that only rounds.
         share_add_scale: Whether the two inputs of a sum are put on one grid.
         share_cat_scale: The same for the inputs of `cat`.
+        float_joins: Whether a sum that only a softmax reads, and a `cat` that only the caller does, share no scale
+            after all. Their inputs, such as scores and a mask, can differ too much in size.
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
             and all readers of a quantized tensor get the quantized values.
     """
@@ -57,6 +59,7 @@ class Recipe:
     quantize_late: bool = False
     share_add_scale: bool = False
     share_cat_scale: bool = False
+    float_joins: bool = False
     integer_only: bool = False
 
     def __attrs_post_init__(self) -> None:

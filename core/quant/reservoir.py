@@ -23,7 +23,7 @@ class Reservoir:
         self._seen = 0
         self._kept = 0
         self._rate = 1.0
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator("cpu").manual_seed(0)
 
     def __bool__(self) -> bool:
         return self._seen > 0
@@ -45,7 +45,7 @@ class Reservoir:
             self._parts.append(rows.clone())
         else:
             count = max(round(self._seen * self._rate) - self._kept, 0)
-            self._parts.append(rows[:, torch.randint(rows.shape[1], (count,), generator=self._generator)])
+            self._parts.append(rows[:, torch.randint(rows.shape[1], (count,), generator=self._generator, device="cpu")])
         self._kept += self._parts[-1].shape[1]
 
     def summary(self) -> tuple[Tensor, Tensor | None]:
@@ -63,7 +63,7 @@ class Reservoir:
     def _halve(self) -> None:
         self._rate /= 2
         if self._parts:
-            chosen = torch.randperm(self._kept, generator=self._generator)[: self._kept // 2]
+            chosen = torch.randperm(self._kept, generator=self._generator, device="cpu")[: self._kept // 2]
             self._parts = [torch.cat(self._parts, 1)[:, chosen]]
             self._kept = len(chosen)
 

@@ -22,7 +22,9 @@ class Snapshot:
         own = [x for each in modules for x in (*each.parameters(False), *each.buffers(False))]
         held = {id(x): x for x in (*own, *tensors) if has_values(x)}
         self._values = [(x, x.detach().to("cpu", copy=True)) for x in held.values()]
-        tables: list[Any] = [x for each in modules for x in (vars(each), each._parameters, each._buffers)]
+        tables: list[Any] = [
+            x for each in modules for x in (vars(each), each._parameters, each._buffers, each._modules)
+        ]
         tables += map(vars, others)
         self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
         extended = [each for each in modules if type(each).set_extra_state is not nn.Module.set_extra_state]

@@ -66,7 +66,7 @@ class SavedQuantizer(Quantizer):
         own, name = self.description(), prefix.rstrip(".") or type(self).__name__
         saved = self._saved_description(state, prefix) or own
         for key in (*self._parameters, *self._buffers):
-            if loading.is_readable(value := state.get(prefix + key)) and not value.isfinite().all():
+            if loading.is_readable(value := state.get(prefix + key)) and not _is_sound(key, value):
                 cause = f"the checkpoint's `{key}` holds NaN or infinity."
                 raise CheckpointError(cause, "Training had diverged: go back to an earlier checkpoint.", name)
         differing = [key for key in own | saved if saved.get(key) != own.get(key) and key not in self._free_options]
@@ -135,6 +135,11 @@ def check_checkpoint(caller: nn.Module, *hook_arguments: Any) -> None:
             remedy = f"{error.remedy} {hint}"
             raise CheckpointError(cause, remedy, error.layer) from None
         raise
+
+
+def _is_sound(key: str, value: Tensor) -> bool:
+    """Negative `steps` mean that there is no scale yet, and float16 makes them infinite."""
+    return bool((value.clamp(min=0) if key == "steps" else value).isfinite().all())
 
 
 def _check(load: loading.Load, quantizers: Mapping[str, SavedQuantizer]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from core.function import round_ste
 from core.kernels import ROUNDING, fake_binarize, fake_quantize
+from core.kernels.precision import widest_dtype
 
 _FLOAT32_BITS = 24  # it holds every integer of this width
 
@@ -52,7 +53,7 @@ class Integers(Kind):
 
     def steps(self, grid: Any, x: Tensor) -> Tensor:
         steps = ROUNDING[grid.rounding](_in_steps(x, grid))
-        steps = steps.double() if grid.bits > _FLOAT32_BITS else steps
+        steps = steps.to(widest_dtype(steps)) if grid.bits > _FLOAT32_BITS else steps
         zero = 0.0 if grid.zero_point is None else grid.zero_point.detach().to(steps.dtype)
         low, high = self.code_range(grid)
         return steps.clamp_min_(float(low) - zero).clamp_max_(float(high) - zero).add_(0.0)  # no negative zero

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from core._torch import pytree
 from core.errors import UnsupportedError
+from core.kernels.precision import in_float64
 from core.tensor.grid import Grid
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.rules import RULES, Operand
@@ -60,20 +61,21 @@ class QuantTensor:
         """The integers, as int64. A float32 value tells codes apart up to about 2^22; beyond, the nearest is given."""
         if not torch.compiler.is_dynamo_compiling() and bool(self._wide.isnan().any()):
             raise UnsupportedError("NaN has no code.", "Find where the NaN enters the network.", "QuantTensor")
-        return self._to_nearest().encode(self._wide.double())
+        return self._to_nearest().encode(in_float64(self._wide)).to(self._wide.device)
 
     @property
     def is_valid(self) -> bool:
         """Whether every value lies on the grid and within its range, to within float noise."""
-        values = self._wide.detach().double()
-        steps, nearest = values / self.scale.detach().double(), self._to_nearest().steps(values.nan_to_num())
+        values = in_float64(self._wide.detach())
+        steps, nearest = values / in_float64(self.scale.detach()), self._to_nearest().steps(values.nan_to_num())
         # Sums carry the noise of their largest terms, so the slack follows the largest value.
         largest = nearest.abs().max() if nearest.numel() else 0.0
         return bool(((steps - nearest).abs() <= 1e-3 + 8 * torch.finfo(self._wide.dtype).eps * largest).all())
 
     def _to_nearest(self) -> Grid:
         """The grid, for values that lie on it already, apart from float noise."""
-        return attrs.evolve(self.grid, scale=self.scale.double(), rounding="half_even", shift=None)
+        scale, zero_point = (x if x is None else in_float64(x) for x in (self.scale, self.grid.zero_point))
+        return attrs.evolve(self.grid, scale=scale, zero_point=zero_point, rounding="half_even", shift=None)  # type: ignore[arg-type]
 
     @classmethod
     def __torch_function__(

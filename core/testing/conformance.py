@@ -45,7 +45,12 @@ def check_target(name: str | type[BaseManager]) -> dict[str, str | None]:
     outcomes: dict[str, str | None] = {}
     breaches, first_error = list[str](), None
     files: list[bytes] = [b""]
-    with isolated(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+    with (
+        isolated(),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         warnings.simplefilter("ignore", UserWarning)  # they are about these networks
         for case in cases():
             if case.is_float and manager.recipe is None:

@@ -10,10 +10,11 @@ from torch import fx, nn
 from core._options import require, strict_keywords
 from core.backend import BaseManager
 from core.backend.pipeline import Pipeline
-from core.backend.report import raise_errors
-from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, warn
+from core.backend.report import Report, raise_errors
+from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.inputs import Inputs, unwrap
 from core.graph.isolation import eval_copy, isolated, release_memory
+from core.graph.module import set_aside
 from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
@@ -94,6 +95,8 @@ def quantize(
     for path, module in unwrap(model).named_modules():
         if isinstance(module, QuantLayer | Quantizer) and not isinstance(module, HadamardClassifier):  # no float twin
             raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", path or name)
+    if check:
+        raise_errors(Report(manager.name, Pipeline(manager()).oversize(model)))
     with isolated():
         model = with_open_attention(model)
         editor = Editor(_program(model, example), skeleton_copy(model))
@@ -111,9 +114,10 @@ def quantize(
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
-    for path, module in result.named_modules():
-        if isinstance(module, QuantScaleBias):
-            module._warn_if_far_from(norms[module], path)
+    with grouped_warnings():
+        for path, module in result.named_modules():
+            if isinstance(module, QuantScaleBias):
+                module._warn_if_far_from(norms[module], path)
     return result
 
 
@@ -168,6 +172,10 @@ def _with_quantizers(
     chosen = chosen_slots(result, overrides)
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
+    editor.move_quantizers()
+    for join in placement.loose_joins():
+        if (join, "input_quant") not in chosen:
+            set_aside(join)
     ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
     lacking = _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
     for layer in ours.intersection(lacking):
@@ -201,10 +209,10 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
 
 def _warn_of(editor: Editor) -> None:
     name = editor.program.name
-    if names := ", ".join(dict.fromkeys(editor.left_in_float)):
+    if names := some_of(editor.left_in_float):
         remedy = "To quantize them, give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
         warn(f"the weights of {names} stay in float, as no quantized layer can hold them.", remedy, name)
-    if names := ", ".join(dict.fromkeys(editor.frozen)):
+    if names := some_of(editor.frozen):
         cause = f"the weights of {names} are computed, as under pruning or `weight_norm`, and are now plain parameters."
         warn(cause, "To keep that constraint in further training, apply it to the result again.", name)
     if cause := editor.program.eval_only or "":

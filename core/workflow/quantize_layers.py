@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from core._options import require, strict_keywords
-from core.errors import ConfigError, warn
+from core.errors import ConfigError, some_of, warn
 from core.graph.inputs import unwrap
 from core.graph.isolation import copy_of, isolated
 from core.nn import QuantLayer
@@ -64,7 +64,7 @@ def quantize_layers(
         holder["model"].register_load_state_dict_pre_hook(check_checkpoint)
     if skipped:
         remedy = "Name them in `exclude` if that is fine. `core.quantize` can look inside more layers."
-        warn(f"{', '.join(skipped)} stay in float, as no quantized layer computes what they do.", remedy, name)
+        warn(f"{some_of(skipped)} stay in float, as no quantized layer computes what they do.", remedy, name)
     return holder["model"]  # type: ignore[return-value]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from core._files import PathLike, require_writable, write_whole
 from core._torch import Conv
-from core.errors import UnsupportedError, warn
+from core.errors import UnsupportedError, grouped_warnings, warn
 from core.graph.isolation import isolated
 from core.graph.notes import notes
 from core.graph.recording.execution import Values, evaluate, execute, output_nodes
@@ -44,7 +44,7 @@ def save_integers(model: nn.Module, example: Any, path: PathLike) -> None:
     from safetensors.torch import save
 
     require_writable(path)
-    with isolated():
+    with grouped_warnings(), isolated():
         prepared = described(model, example, provisional=False)
         trace, file, calls = prepared.trace, _File(), []
 

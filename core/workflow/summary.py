@@ -144,7 +144,7 @@ def products_of(site: Site, samples: int) -> int:
         count = layer.count_products(before, after)
     else:
         count = (before if getattr(layer, "transposed", False) else after).numel() * layer.weight.shape[1:].numel()
-    is_batch = len(after) >= getattr(getattr(layer, "weight", None), "ndim", 2)
+    is_batch = site.constants[0] is None and len(after) >= getattr(getattr(layer, "weight", None), "ndim", 2)
     return count // samples if is_batch else count
 
 

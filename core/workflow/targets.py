@@ -23,6 +23,12 @@ def targets() -> Mapping[str, type[BaseManager]]:
     return managers
 
 
+def in_installed_case(name: str) -> str:
+    """The target's name as it is installed, for one that was typed in any letter case."""
+    names = [each for found in _survey() for each in found]
+    return name if name in names else next((each for each in names if each.casefold() == name.casefold()), name)
+
+
 def manager_for(target: Target) -> type[BaseManager]:
     if isinstance(target, type) and issubclass(target, BaseManager):
         return target

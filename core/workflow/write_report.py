@@ -11,7 +11,8 @@ from torch import nn
 
 from core._files import PathLike, require_writable, write_whole
 from core.errors import ConfigError, TraceError, UnsupportedError
-from core.graph.inputs import Inputs, each_batch
+from core.graph.batches import Calls, non_finite_input
+from core.graph.inputs import Inputs
 from core.graph.isolation import eval_copy, isolated
 from core.workflow.observation import Observed, Usage, observe
 from core.workflow.summary import Summary, describe, summary
@@ -61,9 +62,8 @@ def write_report(model: nn.Module, batches: Iterable[Any], path: PathLike) -> No
 
 
 def _calls(model: nn.Module, batches: Iterable[Any]) -> Iterator[Inputs]:
-    for index, batch in enumerate(each_batch(batches)):
-        inputs = Inputs.of_batch(model, batch).to("cpu")
-        if not all(bool(x.isfinite().all()) for x in inputs.tensors):
+    for index, inputs in enumerate(Calls(model, batches)):
+        if non_finite_input(inputs):
             raise ConfigError(f"batch {index} holds NaN or infinity.", "Remove them.", type(model).__name__)
         if inputs.batch_size:
             yield inputs

@@ -84,7 +84,7 @@ def test_check_lists_what_the_target_refuses(model, capsys):
         ("my_nets:build missing.pt", 2, "no such file"),
         ("my_nets:build cut.pt", 2, "cut short"),
         ("my_nets:build whole.pt", 2, "Save `model.state_dict()`"),
-        ("my_nets:smooth net.pt", 2, "none of the model's entries"),
+        ("my_nets:smooth net.pt", 2, "a part of the model: `0`"),
         ("my_nets:wide net.pt", 2, "saved with bits=4"),
         ("my_nets:build net.pt", 2, "Pass `--input-shape`"),
         ("my_nets:build net.pt --input-shape 1,5", 2, "Pass `--input-shape`"),
@@ -103,3 +103,26 @@ def test_a_mistake_gets_a_message_and_no_file(model, capsys, tmp_path, line, cod
     assert (out, words in err) == ("", True)
     assert not (tmp_path / "net.onnx").exists()
     assert answer(capsys, f"export -t standard -o net.onnx {line}")[1]["error"]["remedy"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export my_nets:build net.pt -t STANDARD --input-shape 1x2x6x6 -o net.onnx",
+        "export my_nets.py:build --input-shape 1 2 6 6 net.pt -t Standard -o net.onnx",
+        "-t standard --input-shape (1, 2, 6, 6) export net.pt ./my_nets.py:build -o net.onnx",
+        "export -o net.onnx my_nets:build --input_shape=[-1,2,6,6] --target=standard net.pt",
+        "export my_nets:build net.pt -t standard --input-shape N,2,6,6 -o net.onnx",
+    ],
+)
+def test_arguments_as_people_type_them(model, capsys, line):
+    assert answer(capsys, line)[0] == 0
+    assert torch.equal(run_file("net.onnx", x := images())[0], model(x))
+
+
+def test_a_checkpoint_with_two_models_needs_a_prefix(model, capsys):
+    torch.save({"first": cnn().state_dict(), "best": model.state_dict()}, "two.pt")
+    line = f"export my_nets:build two.pt -t standard {SHAPE} -o net.onnx"
+    assert "--prefix" in answer(capsys, line)[1]["error"]["remedy"]
+    assert answer(capsys, f"{line} --prefix best")[0] == 0
+    assert torch.equal(run_file("net.onnx", x := images())[0], model(x))

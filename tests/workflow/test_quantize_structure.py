@@ -248,3 +248,11 @@ def test_attention_is_opened(function, batch_first):
     result = faithful(model, torch.randn(4, 4, 6))
     assert result.attention.linear.weight is result.attention.in_proj_weight
     assert type(result.attention.out_proj) is QuantLinear
+
+
+@pytest.mark.parametrize("name", ["men's", '12"', "a\\x", "class", "a\nb"])
+def test_a_name_that_generated_code_cannot_hold_is_refused(name):
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(4, 4))
+    with pytest.raises(core.TraceError, match="Rename"):
+        core.quantize(model, "standard", torch.randn(1, 4))

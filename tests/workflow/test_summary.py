@@ -112,3 +112,15 @@ def test_the_accumulator_of_a_transposed_convolution_holds_its_worst_sum_and_no_
     layer.weight.data.random_(0, 128)
     x = torch.full((1, 4, 9, 9), 255.0)
     assert core.summary(layer, x).layers[-1].accumulator_bits == int(layer(x).detach().max()).bit_length() + 1
+
+
+def test_products_of_a_constant_input_do_not_depend_on_the_batch():
+    class Queries(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.queries = core.nn.QuantLinear(4, 4), torch.nn.Parameter(torch.randn(10, 4))
+
+        def forward(self, x):
+            return x @ self.fc(self.queries).T
+
+    assert [core.summary(Queries(), torch.randn(count, 4)).layers[0].products for count in (1, 8)] == [160, 160]

@@ -8,6 +8,7 @@ import onnx
 import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
 
 from core.backend.placeholders import Placeholder
 from core.errors import VerificationError
@@ -27,7 +28,11 @@ def run_nodes(model: onnx.ModelProto, inputs: Sequence[torch.Tensor], placeholde
         if node.domain and not node.domain.startswith("ai.onnx") and (node.domain, node.op_type) not in known:
             remedy = "List its placeholder in the manager's `placeholders`, or return it from `core_placeholders`."
             raise VerificationError(f"nothing can run the node {node.domain}::{node.op_type}.", remedy)
-    evaluator = ReferenceEvaluator(model, new_ops=[_operator(each) for each in custom.values()])
+    operators = [_operator(each) for each in custom.values()]
+    if all(opset.version < 19 for opset in model.opset_import if not opset.domain):  # onnx implements it from 19 on
+        members = {"op_domain": "", "op_schema": onnx.defs.get_schema("DequantizeLinear", 19)}
+        operators.append(type("DequantizeLinear", (load_op("", "DequantizeLinear", 19),), members))
+    evaluator = ReferenceEvaluator(model, new_ops=operators)
     return list(evaluator.run(None, feeds(model, inputs)))
 
 

@@ -19,6 +19,8 @@ from core.backend.onnx.cleanup import simplify
 from core.backend.onnx.debug import DebugMarker
 from core.backend.onnx.direct import BATCH, OPSET, write_directly
 from core.backend.onnx.handlers import ONNXBaseHandler, markers_on
+from core.backend.onnx.stable import StableForms
+from core.backend.placeholders import LISTENING
 from core.errors import ConfigError, CoreError, UnsupportedError
 from core.graph.isolation import quiet
 from core.graph.notes import notes
@@ -87,7 +89,8 @@ class _Exposed(nn.Module):
         self.debug_markers, self._note_keys = debug_markers, note_keys
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:  # torch 2.9 cannot guard `*inputs`
-        run = Run(self.lowered, inputs)
+        with contextlib.nullcontext() if LISTENING.get() else StableForms():
+            run = Run(self.lowered, inputs)
         results = run.results()
         self._note_keys(results)
         return (*run.outputs(), *(self._markers(run) if self.debug_markers else ()), *results.values())

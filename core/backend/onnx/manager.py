@@ -1,7 +1,10 @@
 """The manager that ONNX targets subclass."""
 
+import contextlib
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import onnx
@@ -15,6 +18,7 @@ from core._options import is_whole, reject_unknown, suggestion
 from core.backend.artifact import Artifact
 from core.backend.lowered import LoweredModel, first_line
 from core.backend.manager import BaseManager
+from core.backend.onnx import external
 from core.backend.onnx.cleanup import strip
 from core.backend.onnx.debug import DebugMarker
 from core.backend.onnx.direct import OPSET
@@ -22,6 +26,7 @@ from core.backend.onnx.execution import exposing, run_nodes
 from core.backend.onnx.exporter import export_graph, site_named_in, value_name
 from core.backend.placeholders import Placeholder
 from core.backend.registry import Registry
+from core.backend.steps import save
 from core.errors import ConfigError, PluginError, UnsupportedError
 from core.graph.sites.site import Site
 
@@ -31,13 +36,15 @@ _NAMED_PASSES = {
 }
 _RESERVED = {"dynamo": "Leave it out.", "f": "Use `path`.", "args": "Use `example`.", "kwargs": "Use `example`."}
 _RESERVED |= dict.fromkeys(("dynamic_axes", "dynamic_shapes"), "Only the batch can vary; use `dynamic_batch`.")
-_RESERVED |= dict.fromkeys(("export_params", "external_data"), "The weights are always in the file.")
+_RESERVED |= dict.fromkeys(
+    ("export_params", "external_data"), "The weights are in the file, or past 2 GB in `NAME.data`."
+)
 
 
 class ONNXBaseManager(BaseManager):
     """Writes ONNX. A graph with more than placeholders and plain operators goes through `torch.onnx.export`.
 
-    Options that the manager does not know are handed to that function.
+    Past 2 GB, the weights go to `NAME.data` beside the file. Options that the manager does not know go to torch.
 
     Attributes:
         opset_version: The default for the option of that name.
@@ -112,12 +119,16 @@ class ONNXBaseManager(BaseManager):
             common.AddInitializersToInputsPass()(model)
         common.NameFixPass()(model)
         strip(model)
-        return ir.to_proto(model)
+        proto: onnx.ModelProto = ir.to_proto(model)
+        proto.ir_version = _least_ir_version(proto)  # an older runtime refuses a later one, whatever the file holds
+        return proto
 
     def finish(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        model.ir_version = max(model.ir_version, _least_ir_version(model))  # a transform may have raised the opset
         if self.__check_file:
             try:
-                onnx.checker.check_model(model, full_check=True)
+                with self.loadable(model) as source:
+                    onnx.checker.check_model(source, full_check=True)
             except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
                 remedy = "Replace the operator that the message names, or report this to the makers of the target."
                 cause = f"the ONNX checker rejects the file: {first_line(error)}"
@@ -130,6 +141,23 @@ class ONNXBaseManager(BaseManager):
 
     def deserialize(self, content: bytes) -> onnx.ModelProto:
         return onnx.load_model_from_string(content)
+
+    @contextlib.contextmanager
+    def loadable(self, model: onnx.ModelProto) -> Iterator[bytes | str]:
+        """The file, for a runtime to load: its content or, past 2 GB, the path of a temporary copy."""
+        if not external.is_large(model):
+            yield model.SerializeToString(deterministic=True)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            save(self, model, path := os.path.join(folder, "model.onnx"))
+            yield path
+
+    def _in_several_files(self, model: Any, name: str) -> tuple[bytes, dict[str, Iterator[bytes]]] | None:
+        """The content of the file of this name and of those beside it, or None if one file will do."""
+        if not isinstance(model, onnx.ModelProto) or not external.is_large(model):
+            return None
+        graph, weights = external.split(model, f"{name}.data")
+        return graph, {f"{name}.data": weights}
 
     def keeps(self, site: Site) -> bool:
         """By default all do, and torch's exporter writes them."""
@@ -152,3 +180,7 @@ class ONNXBaseManager(BaseManager):
         parameters = [p for function in functions for p in inspect.signature(function).parameters.values()]
         names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in _RESERVED]
         return list(dict.fromkeys([*names, "enable_onnx_checker"]))
+
+
+def _least_ir_version(model: onnx.ModelProto) -> int:
+    return int(onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))

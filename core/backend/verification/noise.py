@@ -26,7 +26,7 @@ _PEER_RATIO = 1024
 # A change beyond this share of the largest value is a jump, as in argmax. It excuses its own element only.
 _JUMP = 1e-3
 # Executors approximate these to an absolute error, however small the result.
-_APPROXIMATED = ("sigmoid", "tanh", "gelu", "silu", "mish", "erf", "soft", "selu", "celu", "glu")
+_APPROXIMATED = ("sigmoid", "tanh", "gelu", "silu", "mish", "erf", "soft", "selu", "celu", "glu", "logadd", "logcum")
 
 
 def may_round(site: Site, result: Any) -> bool:

@@ -1,8 +1,9 @@
 """Runs an exported file and holds it against the model."""
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
 import torch
@@ -63,6 +64,7 @@ class Verification:
         samples: How many samples that was.
         max_difference: The largest difference in an output. A code moved by float noise spreads through later layers.
         layers: By name, the layers at which the two are compared where outputs differ: quantizers and outputs.
+        relative_difference: The same, as a share of that output's largest value in the batch.
     """
 
     exact: bool
@@ -71,28 +73,35 @@ class Verification:
     samples: int
     max_difference: float
     layers: Mapping[str, LayerMatch] = attrs.field(repr=False)
+    relative_difference: float = 0.0
 
     def __str__(self) -> str:
-        inexact = f"up to float noise (outputs differ by {self.max_difference:.3g} at most)"
+        inexact = f"up to float noise (outputs differ by {100 * self.relative_difference:.2g}% of their size at most)"
         match = "bit for bit" if self.exact else inexact
         return f"Verified {match} in {self.executor}, on {self.samples} samples: {self.inputs}."
 
 
 def verify_file(
-    prepared: Prepared, batches: Batches, drawn: Batches, run: Run, inspect: Inspect, executor: str, description: str
+    prepared: Prepared,
+    batches: Batches,
+    drawn: Iterable[Batches],
+    run: Run,
+    inspect: Inspect,
+    executor: str,
+    description: str,
 ) -> Verification:
-    """Compares a file with its model on the given `batches`, then on those of `drawn` that give the model no NaN."""
+    """Compares a file with its model on the given `batches`, then on the first of each of `drawn` that suits it."""
     quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
     outputs = output_nodes(prepared.trace.graph)
     layers = {notes(node).name: LayerMatch() for node in (*quantizers, *outputs)}
 
-    def examine(inputs: Inputs, expected: list[Tensor]) -> tuple[list[Difference], float]:
-        """The differences, of which the last may be a fault, and the largest in an output. Equal outputs give none."""
+    def examine(inputs: Inputs, expected: list[Tensor]) -> tuple[list[Difference], float, float]:
+        """The differences, of which the last may be a fault, and the largest in an output: as it is, and relative."""
         release_memory()
         found = run(inputs.tensors)
         _require_faithful(prepared, inputs, expected, found)
         if all(map(_identical, found, expected)):
-            return [], 0.0
+            return [], 0.0, 0.0
         at_outputs = dict(zip(outputs, found, strict=True))
 
         def compare_at(nodes: Iterable[fx.Node]) -> list[Difference]:
@@ -105,32 +114,40 @@ def verify_file(
         differences = compare_at(quantizers)
         if differences[-1].fault:
             finer = compare_at(prepared.sites)
-            return finer if finer[-1].fault else differences, 0.0
+            return finer if finer[-1].fault else differences, 0.0, 0.0
         gaps = [(a.double() - b.double())[differing(a, b)].abs() for a, b in zip(found, expected, strict=True)]
-        return differences, float(torch.cat(gaps).max())
+        sizes = [y.double().nan_to_num(0.0, 0.0, 0.0).abs() for y in expected]
+        shares = [gap.max() / max(size.max(), gap.max()) for gap, size in zip(gaps, sizes, strict=True) if len(gap)]
+        return differences, float(torch.cat(gaps).max()), float(max(shares))
 
-    def cases(source: Batches, skips_nan: bool) -> Iterator[list[tuple[Inputs, list[Tensor]]]]:
-        for batch in source:
-            pairs = [(inputs, prepared.trace.run_model(inputs)) for inputs in prepared.pieces(batch)]
-            yield [pair for pair in pairs if not (skips_nan and any(y.isnan().any() for y in pair[1]))]
+    def cases(batch: Inputs) -> list[tuple[Inputs, list[Tensor]]]:
+        return [(inputs, prepared.trace.run_model(inputs)) for inputs in prepared.pieces(batch)]
 
-    exact, samples, largest = True, 0, 0.0
-    remaining = filter(None, itertools.chain(cases(batches, False), cases(drawn, True)))
+    def first_suitable(choices: Batches) -> list[tuple[Inputs, list[Tensor]]]:
+        for batch in choices:
+            with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):  # the model refuses it
+                if pairs := [pair for pair in cases(batch) if not any(y.isnan().any() for y in pair[1])]:
+                    return pairs
+        return []
+
+    exact, samples, largest, relative = True, 0, 0.0, 0.0
+    remaining = filter(None, itertools.chain(map(cases, batches), map(first_suitable, drawn)))
     for pieces in remaining:
         moved: Counter[fx.Node] = Counter()
         for inputs, expected in pieces:
-            differences, gap = examine(inputs, expected)
+            differences, gap, size = examine(inputs, expected)
             if differences and differences[-1].fault:  # other inputs may show that the fault starts earlier
                 others = [examine(*more[0])[0] for more in itertools.islice(remaining, _LOOK_AHEAD)]
                 raise _earliest_fault(prepared, [each for found in (differences, *others) for each in found], executor)
-            exact, samples, largest = exact and not differences, samples + inputs.batch_size, max(largest, gap)
+            exact, samples = exact and not differences, samples + inputs.batch_size
+            largest, relative = max(largest, gap), max(relative, size)
             for each in differences:
                 moved[each.node] += each.moved
                 share = moved[each.node] / (each.size * len(pieces)) if each.moved and moved[each.node] >= _FEW else 0.0
                 so_far = layers[notes(each.node).name]
                 most = max(so_far.max_difference, each.largest), max(so_far.moved_share, share)
                 layers[notes(each.node).name] = LayerMatch(so_far.differing + each.count, *most)
-    return Verification(exact, executor, description, samples, largest, layers)
+    return Verification(exact, executor, description, samples, largest, layers, relative)
 
 
 def noise_warnings(verification: Verification) -> list[Problem]:

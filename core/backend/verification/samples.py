@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
+from core.backend.verification.domains import Domain, Use, domains_of
 from core.graph.inputs import Inputs
-from core.graph.recording.execution import input_nodes
-from core.graph.recording.replay import uniform_like, value_range
+from core.graph.recording.replay import uniform_like
 from core.graph.sites.preparation import Prepared
-from core.tensor import Grid
 
 _VALUES_PER_BATCH = 1 << 17
 _SAMPLES = range(2, 33)  # in each kind of batch
@@ -24,45 +23,82 @@ def example_batch(prepared: Prepared) -> Inputs:
 
 def describe_samples(prepared: Prepared) -> str:
     is_cut = example_batch(prepared).batch_size < prepared.example.inputs.batch_size
-    return f"{'the start of ' if is_cut else ''}{prepared.example.origin}, and seeded random inputs that span its range"
+    drawn = "seeded random inputs that span its range and that of the scales"
+    return f"{'the start of ' if is_cut else ''}{prepared.example.origin}, and {drawn}"
 
 
-def drawn_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[Inputs]:
+def drawn_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[list[Inputs]]:
     """Seeded batches of three kinds, of 2 to 32 samples each: as many as hold about 131,000 values.
 
-    They are uniform over the example's range, uniform over that of the input's quantizer and a little beyond, and on
-    that quantizer's rounding ties.
+    Each comes with a substitute, for a model that refuses it or gives NaN: one within the example's ranges.
     """
     example = prepared.example.inputs
     per_sample = max(sum(x.numel() for x in example.tensors) // example.batch_size, 1)
     wanted = min(max(_VALUES_PER_BATCH // per_sample, _SAMPLES[0]), _SAMPLES[-1])
     wanted = min(wanted, LOOPED_SAMPLES) if prepared.looped else wanted
     like = example.take(wanted) if any(batched) or prepared.looped else example
-    grids = [_first_grid(prepared, node) for node in input_nodes(prepared.trace.graph)]
-    ranges = [value_range(x) for x in example.tensors]
+    parts = list(zip(like.tensors, domains_of(prepared), strict=True))
     generator = torch.Generator().manual_seed(2)
     for _ in range(min(max(wanted // like.batch_size, 1), _MAX_DRAWS)):
-        for kind in ("range", "grid", "ties"):
-            parts = zip(like.tensors, ranges, grids, strict=True)
-            yield like.replace([_draw(kind, x, bounds, grid, generator) for x, bounds, grid in parts])
+        for kind in range(3):
+            drawn = [_DRAWS[domain.use](kind, x, domain, generator) for x, domain in parts]
+            tame = [_tame(new, x, domain, generator) for new, (x, domain) in zip(drawn, parts, strict=True)]
+            yield [like.replace(drawn), like.replace(tame)]
 
 
-def _draw(kind: str, like: Tensor, bounds: Sequence[float], grid: Grid | None, generator: torch.Generator) -> Tensor:
-    if kind == "range" or grid is None:
-        return uniform_like(like, bounds[0], bounds[1], generator)
+def _tame(drawn: Tensor, like: Tensor, domain: Domain, generator: torch.Generator) -> Tensor:
+    if domain.grid is not None:
+        return drawn
+    return uniform_like(like, *domain.usual, generator) if domain.use is Use.VALUES else like
+
+
+def _values(kind: int, like: Tensor, domain: Domain, generator: torch.Generator) -> Tensor:
+    """Over the example's range, that of the input's quantizer and a little beyond, and on that quantizer's ties.
+
+    Without such a quantizer, the second kind spans the widest range, and the third lies halfway between the two.
+    """
+    grid = domain.grid
+    if grid is None or kind == 0:
+        usual, widest = (uniform_like(like, *bounds, generator) for bounds in (domain.usual, domain.widest))
+        if grid is not None and like.dim():  # no other kind goes far past the quantizer's range
+            usual[1::2] = widest[1::2]
+        return (usual, widest, widest.sign() * (usual * widest).abs().sqrt())[kind]
     scale = grid.scale.detach().amax()
     low, high = grid.step_range
     margin = 1 + (high - low) / 32
     steps = uniform_like(like, low - margin, high + margin, generator)
-    return (steps if kind == "grid" else torch.round(steps * 2) / 2) * scale
+    return (steps if kind == 1 else torch.round(steps * 2) / 2) * scale
 
 
-def _first_grid(prepared: Prepared, node: fx.Node) -> Grid | None:
-    """The grid of a quantizer that an input reaches with its values unchanged."""
-    for user in node.users:
-        site = prepared.sites.get(user)
-        if site is not None and site.selects:
-            grid = site.output_grid if site.quantizes else _first_grid(prepared, user)
-            if grid is not None:
-                return grid
-    return None
+def _indices(kind: int, like: Tensor, domain: Domain, generator: torch.Generator) -> Tensor:
+    """Over the example's range; over all that is valid, from 1 as lengths are; and that with zeros for padding."""
+    low, high = domain.widest
+    bounds = (domain.usual, (min(max(low, 1), high) if low >= 0 else low, high), (low, high))[kind]
+    drawn = uniform_like(like, *bounds, generator)
+    return drawn.masked_fill(_padding(1, like, generator), 0) if kind == 2 and like.dim() > 1 else drawn
+
+
+def _mask(kind: int, like: Tensor, domain: Domain, generator: torch.Generator) -> Tensor:
+    """Padding gets the value that is rarer in the example, since either may mean it."""
+    return like.masked_fill(_padding(kind, like, generator), bool(like.float().mean() < 0.5))
+
+
+def _additive_mask(kind: int, like: Tensor, domain: Domain, generator: torch.Generator) -> Tensor:
+    lowest = min(float(like.min()), domain.widest[0])
+    return like.masked_fill(_padding(kind, like, generator), lowest if lowest <= -10 else -torch.inf)
+
+
+def _padding(kind: int, like: Tensor, generator: torch.Generator) -> Tensor:
+    """Along the last dimension: at its end, at its start, or anywhere and in the whole of one sample."""
+    if kind == 2 or like.dim() < 2:
+        padding = torch.rand(like.shape, generator=generator) < 0.4
+        if like.dim() > 1 and len(like) > 1:
+            padding[-1] = True
+        return padding
+    size = like.shape[-1]
+    lengths = torch.randint(1, max(size, 2), (len(like), *[1] * (like.dim() - 1)), generator=generator)
+    padding = torch.arange(size) >= lengths
+    return padding.flip(-1) if kind else padding
+
+
+_DRAWS = {Use.VALUES: _values, Use.INDICES: _indices, Use.MASK: _mask, Use.ADDITIVE_MASK: _additive_mask}

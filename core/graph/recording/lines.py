@@ -6,6 +6,7 @@ import os
 import traceback
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import fx
@@ -35,6 +36,24 @@ def traced_origin() -> dict[str, str]:
     module = frame.f_locals.get("self")
     origins = vars(module).get("_origins") if isinstance(module, fx.GraphModule) else None
     return {} if origins is None else dict(origins.get(frame.f_lineno, {}))
+
+
+def numbers_nearby(takes_plain_size: bool) -> set[int]:
+    """The whole numbers that the running function of the model names, if it may compare a plain size with them.
+
+    A size that is read from a shape leaves a guard, unless `int` unwraps it or a set is searched for it.
+    """
+    frame = _model_frame()
+    if frame is None:
+        return set()
+    code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    if not (takes_plain_size or "int" in code.co_names or any(isinstance(x, frozenset) for x in code.co_consts)):
+        return set()
+    values: list[Any] = [*code.co_consts, *frame.f_locals.values(), *map(scope.get, code.co_names)]
+    for _ in range(2):  # as in `self.config.batch_size`
+        values += [vars(x).get(name) for x in values if hasattr(x, "__dict__") for name in code.co_names]
+    values += [item for x in values if type(x) in (tuple, list, set, frozenset, dict) and len(x) < 16 for item in x]
+    return {x for x in values if type(x) is int and 3 < x <= 1 << 20}
 
 
 def _model_frame() -> FrameType | None:

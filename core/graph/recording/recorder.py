@@ -21,7 +21,7 @@ from core._torch import base_of, version_of
 from core.errors import TraceError
 from core.graph import wrappers
 from core.graph.notes import annotate, notes
-from core.graph.recording.lines import model_line, traced_origin
+from core.graph.recording.lines import model_line, numbers_nearby, traced_origin
 from core.graph.runtime import on_a_copy
 from core.nn import QuantLayer
 from core.tensor import QuantTensor
@@ -32,6 +32,7 @@ _SIZES = {"shape", "size", "numel", "nelement"}
 _NO_SIZES = {"dim", "ndim", "ndimension", "element_size", "itemsize", "_version"}
 VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item", "tolist", "numpy"}
 VALUE_READS |= {"equal", "allclose", "is_nonzero"}
+_USUAL_BATCHES = {8, 16, 32, 64, 128, 256}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
@@ -46,6 +47,7 @@ class Recorder(TorchFunctionMode):
 
     Attributes:
         reads_sizes: Whether any size reached Python. If not, the graph holds for every size.
+        suspect_sizes: Those on which the model may branch unseen, as in `len(x) == 64`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -53,6 +55,7 @@ class Recorder(TorchFunctionMode):
         self.graph = fx.Graph()
         self.scope: list[str] = []  # the paths of the modules that are running
         self.in_hook = self.reads_sizes = False
+        self.suspect_sizes: set[int] = set()
         self.marks: dict[str, fx.Node] = {}
         self._root = type(model).__name__
         self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
@@ -101,6 +104,8 @@ class Recorder(TorchFunctionMode):
         if (reads_values or reads_count) and not self.in_hook:
             cause = f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there"
             raise self.error(cause, "Keep the computation in tensors, for example with `torch.where`.")
+        if name in (*_SIZES, "__len__") and node_args[0].op != "get_attr":
+            self.suspect_sizes |= numbers_nearby(name == "__len__") | (_USUAL_BATCHES if name == "__len__" else set())
         if name in _SIZES and node_args[0].op != "get_attr":
             return self._sizes(result, function, node_args, node_kwargs)
         node_kwargs.pop("out", None)

@@ -24,6 +24,7 @@ _GUARDED_SIZES = (*range(1, 1025), *[2**power + odd for power in range(11, 25) f
 Dims = Collection[tuple[int, int]]
 _SIZES = (2, 3, 1)  # at which a trace is replayed
 LARGE_SIZE = 10_007
+_MOST_SUSPECTS = 16
 _PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
 
 
@@ -128,11 +129,17 @@ class _Replays:
         return self._trace.replays(inputs, expected, noting)
 
     def _differs_on_a_large_batch(self) -> bool:
-        """`len(x) > 64` and `range(0, n, 64)` leave no guard, so it records a small and a large batch of no data."""
+        """`len(x) == 64` and `range(0, n, 64)` leave no guard, so it records a small and larger batches of no data."""
         model, example = without_hooks(self._trace.model), self._trace.example
         at = functools.partial(outline, lambda x: record(model, x, self._handled).graph, example, example.batch_dims)
-        small, large = at(2), at(LARGE_SIZE)
-        return small is not None and large is not None and first_difference(small, large, (2, LARGE_SIZE)) is not None
+        small = at(2)
+        larger = ((size, at(size)) for size in (LARGE_SIZE, *suspects(self._trace.suspect_sizes)) if small is not None)
+        return any(small and graph and first_difference(small, graph, (2, size)) for size, graph in larger)
+
+
+def suspects(sizes: Collection[int]) -> list[int]:
+    """Those to try: the smallest, since a batch is seldom as large as a layer."""
+    return sorted(sizes)[:_MOST_SUSPECTS]
 
 
 class _Ranked(NamedTuple):

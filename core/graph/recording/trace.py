@@ -35,6 +35,7 @@ class Trace:
     example: Inputs
     outputs: Tree
     reads_sizes: bool
+    suspect_sizes: frozenset[int]
 
     def run_model(self, inputs: Inputs) -> list[Tensor]:
         return Tree.split(inputs.cloned().call(self.model))[1]
@@ -62,7 +63,9 @@ def record(model: nn.Module, example: Inputs, handled: tuple[type, ...] = ()) ->
         remedy = "Return tensors, alone or in tuples, lists and dicts. "
         remedy += "For transformers, set `config.use_cache = False`."
         raise TraceError(f"the model returns something other than tensors{kinds}.", remedy, name)
-    return Trace(model, finished(recorder, tensors), example, outputs, recorder.reads_sizes)
+    return Trace(
+        model, finished(recorder, tensors), example, outputs, recorder.reads_sizes, frozenset(recorder.suspect_sizes)
+    )
 
 
 def finished(recorder: Recorder, outputs: list[Tensor]) -> fx.Graph:

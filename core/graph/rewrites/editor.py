@@ -16,6 +16,7 @@ from core.graph.runtime import rebuild
 from core.graph.trainable.modes import is_choice
 from core.graph.trainable.program import Program
 from core.graph.trainable.trials import must_stay
+from core.quant.provisional import quantizers_of
 from core.tensor.nesting import leaves
 from core.tensor.rules import RULES
 
@@ -105,6 +106,16 @@ class Editor:
         annotate(new, source, flag=flag, has_effect=False, selects=False, is_state=False, is_parameter=False)
         source.replace_all_uses_with(new, lambda user: user in readers)
         return new
+
+    def move_quantizers(self) -> None:
+        """A layer without weights follows the nearest weights before it to their device, or else the first."""
+        layers = [self.layer(node) for node in self.graph.find_nodes(op="call_module")]
+        devices = [next((x.device for x in layer.parameters(recurse=False)), None) for layer in layers]
+        device = next(filter(None, devices), None)
+        for layer, own in zip(layers, devices, strict=True):
+            device = own or device
+            for quantizer in quantizers_of(layer):
+                quantizer.to(device)
 
     def prune(self) -> None:
         prune(self.graph, keep=must_stay)

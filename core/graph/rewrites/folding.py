@@ -75,7 +75,9 @@ def _fold(layer: WeightedLayer, norm: BatchNorm) -> None:
     weight, (gain, offset) = layer.weight, affine_of(norm)
     bias = offset if layer.bias is None else layer.bias.cpu() * gain + offset
     parts = layer.weight_by_output(weight.cpu()).split(_ROWS), gain.view(-1, *[1] * (weight.dim() - 1)).split(_ROWS)
-    folded = layer.weight_as_stored(torch.cat([(rows * gains).to(weight) for rows, gains in zip(*parts, strict=True)]))
+    folded = layer.weight_as_stored(
+        torch.cat([(rows * gains).to(weight.dtype) for rows, gains in zip(*parts, strict=True)])
+    )
     trains_bias = weight.requires_grad if layer.bias is None else layer.bias.requires_grad
-    layer.weight = nn.Parameter(folded, weight.requires_grad)
-    layer.bias = nn.Parameter(bias.to(weight), trains_bias)
+    layer.weight = nn.Parameter(folded.to(weight.device), weight.requires_grad)
+    layer.bias = nn.Parameter(bias.to(weight.dtype).to(weight.device), trains_bias)

@@ -52,6 +52,24 @@ class Placement:
             self._quantize(source, needing)
         self._hand_on_grids()
 
+    def loose_joins(self) -> list[nn.Module]:
+        """The sums and `cat`s whose shared scale serves no integer arithmetic, if the recipe lets them go without."""
+        layers = {node: self._editor.layer(node) for node in self._editor.nodes()}
+        joins = [node for node, layer in layers.items() if self._recipe.float_joins and self._shares_scale(layer)]
+        return [layers[node] for node in joins if self._ends_in_float(node, isinstance(layers[node], qnn.QuantCat))]
+
+    def _ends_in_float(self, node: fx.Node, is_cat: bool) -> bool:
+        def is_end(reader: fx.Node) -> bool:
+            layer, name = self._editor.layer(reader), called_name(reader)
+            if isinstance(layer, nn.Softmax | nn.LogSoftmax) or name in ("softmax", "log_softmax"):
+                return True
+            if reader.op == "output" or reader.target in (runtime.rebuild, runtime.if_given):
+                return is_cat
+            passes = notes(reader).selects or isinstance(layer, qnn.QuantCat if is_cat else qnn.QuantEltwiseAdd)
+            return passes and self._ends_in_float(reader, is_cat)
+
+        return node not in self._carriers and bool(readers(node)) and all(map(is_end, readers(node)))
+
     def _ask_for(self, node: fx.Node) -> None:
         recipe, layer = self._recipe, self._editor.layer(node)
         if isinstance(layer, WeightedLayer):

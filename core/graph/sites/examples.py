@@ -15,8 +15,9 @@ from core.graph.recording.replay import uniform_like, value_range
 from core.nn import QuantLayer
 from core.tensor.nesting import leaves
 
-_HINT = "_core_input_hint"
+_HINT, _RANGES = "_core_input_hint", "_core_input_ranges"
 
+Ranges = dict[str, tuple[float, float]]  # by the name of an input
 Trial = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -27,11 +28,31 @@ class Example:
     guess: str | None = None  # why its shape may not be the one that the user means
 
 
-def remember_inputs(model: nn.Module, inputs: Inputs) -> None:
-    """Notes the shapes, types and ranges of `inputs` on the model, in plain Python values, and none of the data."""
+def remember_inputs(model: nn.Module, inputs: Inputs, ranges: Ranges | None = None) -> None:
+    """Notes the shapes, types and ranges of `inputs` on the model, in plain Python values, and none of the data.
+
+    Optional arguments, such as labels, are left out. `ranges` are those of all the calibration data.
+    """
+    notes = vars(unwrap(model))
+    inputs = inputs.without(notes.get("_optional", ()))
     described = [{_HINT: (tuple(x.shape), x.dtype, *value_range(x))} for x in inputs.tensors]
     if all(isinstance(constant, bool | int | float | str | None) for constant in inputs.tree.constants):
-        vars(unwrap(model))[_HINT] = inputs.as_call(described)
+        notes[_HINT] = inputs.as_call(described)
+    if ranges is not None:
+        notes[_RANGES] = ranges
+
+
+def widen(ranges: Ranges, inputs: Inputs) -> None:
+    """Makes `ranges` cover the finite values of `inputs`."""
+    for name, x in zip(inputs.tree.names, inputs.tensors, strict=True):
+        if x.numel() and not x.is_complex():
+            low, high = map(float, x.float().nan_to_num(0.0, 0.0, 0.0).aminmax())
+            before = ranges.get(name, (low, high))
+            ranges[name] = min(low, before[0]), max(high, before[1])
+
+
+def calibrated_ranges(model: nn.Module) -> Ranges:
+    return dict(vars(model).get(_RANGES, {}))
 
 
 def find_example(model: nn.Module, trial: Trial) -> Example:

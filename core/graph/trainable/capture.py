@@ -16,6 +16,7 @@ from core.graph.module import skeleton
 from core.graph.recording.replay import scrambled, unrepeatable
 from core.graph.scripted import wrap_scripts
 from core.graph.trainable.codegen import assemble
+from core.graph.trainable.optional import with_optional_arguments
 from core.graph.trainable.program import Program
 from core.graph.trainable.sizes import generalize, resized
 from core.graph.trainable.trials import Outcome, Trials
@@ -46,7 +47,7 @@ def skeleton_copy(model: nn.Module) -> nn.Module:
 
 def checked_program(model: nn.Module, example: Any, modes: tuple[bool, ...]) -> Program:
     """Call it inside `isolated`."""
-    name, copy = type(unwrap(model)).__name__, _rooted(copy_of(model).cpu())
+    name, copy = type(unwrap(model)).__name__, _rooted(copy_of(model, on_cpu=True))
     if any(nn.parameter.is_lazy(x) for x in (*copy.parameters(), *copy.buffers())):
         raise ConfigError("it has lazy layers that are not built yet.", "Run the model once first.", name)
     inputs = Inputs.of_example(copy, example)
@@ -78,7 +79,7 @@ def _checked(trials: Trials, inputs: Inputs, example: Inputs) -> Program:
         generalize(program, trials)
         if inputs is not example and trials.compare(program, example) is not Outcome.EQUAL:
             raise TraceError("it goes another way on a batch of one.", layer=trials.name)
-    return program
+    return with_optional_arguments(program, trials)
 
 
 def _rooted(model: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ from core.graph.notes import annotate, notes, origin_of
 from core.graph.objects import Opaque
 from core.graph.recording.execution import input_nodes
 from core.graph.recording.recorder import function_name
-from core.graph.trainable.program import Program
+from core.graph.trainable.program import Program, dependents
 from core.graph.wrappers import guard
 from core.tensor.nesting import map_leaves
 
@@ -33,12 +33,13 @@ def assemble(program: Program, root: nn.Module) -> TracedModule:
     writer = _Writer(root)
     inputs = writer.signature(program)
     writer.copies.update(zip(input_nodes(program.graph), inputs, strict=True))
+    writer.skippable = dependents(x for x in input_nodes(program.graph) if notes(x).name in program.optional)
     for node in program.graph.nodes:
         if node.op != "placeholder":
             waiver = inputs[program.example.batched.index(True)] if notes(node).is_waived else None
             writer.copy(node, waiver)
     module = TracedModule(root, writer.graph, program.name, program.held_modes)
-    vars(module)["_constants"] = writer.constants
+    vars(module).update(_constants=writer.constants, _optional=program.optional)
     return module
 
 
@@ -47,6 +48,8 @@ class _Writer:
         self.graph = fx.Graph()
         self.copies: dict[fx.Node, fx.Node] = {}
         self.constants: list[Any] = []
+        self.skippable: set[fx.Node] = set()  # the nodes that run only if the optional arguments are given
+        self._is_given: fx.Node | None = None
         self._root = root
         self._device = next((x.device for x in (*root.parameters(), *root.buffers())), None)
 
@@ -61,6 +64,8 @@ class _Writer:
         defaults |= {name: None for name in given if name not in defaults}
         nodes, has_default = {}, False
         for name, default in defaults.items():
+            if not name.isidentifier() or keyword.iskeyword(name):
+                raise TraceError(f"fx cannot write {name!r} as an argument's name.", "Rename that key.", program.name)
             is_variadic = any(p.name == name and p.kind is p.VAR_POSITIONAL for p in parameters)
             has_default |= default is not inspect.Parameter.empty
             defaults[name] = default = default if type(default) in _LITERALS else None
@@ -68,11 +73,17 @@ class _Writer:
             nodes[name] = self.graph.create_node("placeholder", f"*{name}" if is_variadic else name, stated, name=name)
         for name in nodes.keys() - given.keys():
             self._call(runtime.expect_constant, nodes[name], name, defaults[name])
+        optional = [nodes[name] for name in program.optional]
+        self._is_given = self._call(runtime.is_given, *optional) if optional else None
         tensors = [tensor for name, value in given.items() for tensor in self._unpack(nodes[name], name, value)]
         for (index, dim), line in program.fixed_sizes.items():
             size = example.tensors[index].size(dim)
             check = self._call(runtime.expect_size, tensors[index], example.tree.names[index], dim, size, line)
             annotate(check, line=line)
+        for check in [user for node in optional for user in node.users if user is not self._is_given]:
+            with self.graph.inserting_before(check):
+                check.args = (self._is_given, True, self._argument(check.target), *check.args)
+            check.target = runtime.only_in
         if program.eval_only:
             self._call(runtime.expect_eval, self._flag(""), program.eval_only)
         return tensors
@@ -101,9 +112,12 @@ class _Writer:
         op, target = node.op, node.target
         args, kwargs = node.args, node.kwargs
         paths = [notes(node).flag, target if op in ("get_attr", "call_module") else ""]
-        if word := next((x for path in paths for x in str(path).split(".") if keyword.iskeyword(x)), None):
-            cause = f"`{word}` is a word of Python's, which fx cannot write as a name."
-            raise TraceError(cause, "Rename it.", notes(node).name)
+        for word in (x for path in paths for x in str(path).split(".")):
+            if keyword.iskeyword(word) or not word.isprintable() or set(word) & set("\\'\""):
+                cause = (
+                    f"fx cannot write {word!r} as a name: it is a Python keyword, or has a quote or an escape in it."
+                )
+                raise TraceError(cause, "Rename it.", notes(node).name)
         if op == "get_attr" and not notes(node).is_state:
             target = unique("_constant", set(self._root._buffers))
             self._root.register_buffer(target, notes(node).value.to(self._device), persistent=False)
@@ -119,10 +133,12 @@ class _Writer:
             args = (*args, self._call(operator.eq, self.graph.call_method("size", (waiver, 0)), 1))
         if target is runtime.by_mode:
             args = (self._flag(notes(node).flag), *args[1:])
+        conditions: list[Any] = [(self._is_given, True)] if node in self.skippable else []
         if notes(node).only_when is not None:
+            conditions.append((self._flag(notes(node).flag), notes(node).only_when))
+        for condition in conditions:
             callee = self.graph.create_node("get_attr", target) if op == "call_module" else self._argument(target)
-            op, target = "call_function", runtime.only_in
-            args = (self._flag(notes(node).flag), notes(node).only_when, callee, *args)
+            op, target, args = "call_function", runtime.only_in, (*condition, callee, *args)
         name = str(node.target).replace(".", "_") if node.op in ("call_module", "get_attr") else node.name
         self.copies[node] = annotate(self.graph.create_node(op, target, args, kwargs, name=name), **origin_of(node))
 

@@ -19,6 +19,7 @@ from core._torch import BatchNorm, storage_id
 from core.graph import runtime, wrappers
 from core.graph.notes import notes
 from core.graph.objects import Opaque, contents, template_of
+from core.graph.randomness import draws_so_far, is_alone
 from core.graph.recording.recorder import VALUE_READS, Recorder, function_name, mark, run
 from core.graph.trainable.custom_gradients import FunctionWatch
 from core.tensor import QuantTensor
@@ -35,6 +36,7 @@ class TrainingRecorder(Recorder):
         self._state = dict((*model.named_parameters(), *model.named_buffers()))
         self._storages = {_storage(x) for x in self._state.values()} - {0}
         self._devices: dict[int, tuple[torch.device, fx.Node]] = {}
+        self._anchor = torch.empty(0)  # becomes a buffer, if the graph needs the model's device
         self._quantized: set[fx.Node] = set()
         self._stopped: fx.Node | None = None  # the start of the `no_grad` block that is open
         self._functions = FunctionWatch()
@@ -81,9 +83,9 @@ class TrainingRecorder(Recorder):
         if name == "register_hook":
             remedy = "Change the gradient in the `backward` of a `torch.autograd.Function`."
             raise self.error("a graph cannot hold a hook on a tensor's gradient", remedy)
-        last, draws = self._last_node(), torch.get_rng_state()
+        last, draws = self._last_node(), draws_so_far()
         result = super()._record(function, args, kwargs)
-        if not torch.equal(draws, torch.get_rng_state()) or name in ("batch_norm", "instance_norm"):
+        if draws != draws_so_far() or name in ("batch_norm", "instance_norm"):
             while last is not self._last_node():
                 last = last.next
                 if last.op == "call_function":
@@ -99,6 +101,8 @@ class TrainingRecorder(Recorder):
     def _node(self, value: Any) -> Any:
         if id(value) in self._devices:
             return self._devices[id(value)][1]
+        if isinstance(value, torch.device) and value.type == "cpu":  # such as `self.device`: it moves with the model
+            return self._add("call_function", getattr, (self._node(self._anchor), "device"), {}, "device")
         if id(value) in self._pending:
             tensor, call = self._pending.pop(id(value))
             self._bind(tensor, self._add("call_function", operator.getitem, (call, tensor.output_nr), {}, "getitem"))
@@ -190,6 +194,7 @@ class TrainingRecorder(Recorder):
     def _require_torch_randomness(self) -> None:
         if _foreign_random_state() != self._foreign_draws:
             remedy = "Draw random numbers with torch, and keep what they decide in tensors."
+            remedy += "" if is_alone() else " If it is another thread that draws them, pause that for the trace."
             raise self.error("it has drawn a random number from Python or numpy, at or before this line", remedy)
 
     def _last_node(self) -> fx.Node:

@@ -11,7 +11,7 @@ from core.graph.inputs import Inputs
 from core.graph.notes import notes
 from core.graph.recording.differences import first_difference, line_near, restore_size
 from core.graph.recording.execution import input_nodes
-from core.graph.recording.replay import LARGE_SIZE, outline, scrambled, without_hooks
+from core.graph.recording.replay import LARGE_SIZE, outline, scrambled, suspects, without_hooks
 from core.graph.trainable.program import Program
 from core.graph.trainable.trials import Outcome, Trials
 from core.graph.wrappers import guard
@@ -39,6 +39,8 @@ def generalize(program: Program, trials: Trials) -> None:
             line = found if isinstance(found := _try_size(program, trials, dims, 1), str) else None
         if line is None and program.reads_sizes and set(tried) != {Outcome.GUARDED}:
             line = outliner.baked_line(program, dims, [max(LARGE_SIZE, 2 * size), size * _GROWTH])
+        for suspect in suspects(program.suspect_sizes - {size}) if dims == batch else ():
+            line = line or outliner.baked_line(program, dims, [suspect])
         if line is not None:
             program.fixed_sizes.update(dict.fromkeys(dims, line))
         if set(tried) != {Outcome.REFUSED}:

@@ -14,6 +14,7 @@ from core.graph.leaves import is_trainable_leaf
 from core.graph.module import skeleton
 from core.graph.notes import notes
 from core.graph.objects import contents
+from core.graph.randomness import same_draws
 from core.graph.recording.execution import prune
 from core.graph.recording.trace import close, listen
 from core.graph.runtime import GuardError
@@ -58,7 +59,8 @@ class Trials:
         recorders = [self._record(inputs, mode) for mode in self.modes]
         held = {path: flag for path, flag in self._flags[True].items() if flag == self._flags[False][path]}
         graph = merged(recorders[-1].graph, recorders[0].graph, self._flags[True].keys() - held.keys())
-        return Program(graph, inputs, self.name, held, any(recorder.reads_sizes for recorder in recorders))
+        reads_sizes, sizes = any(x.reads_sizes for x in recorders), [n for x in recorders for n in x.suspect_sizes]
+        return Program(graph, inputs, self.name, held, reads_sizes, suspect_sizes=frozenset(sizes))
 
     def compare(self, program: Program, *cases: Inputs) -> Outcome:
         """The worst outcome over the cases and the modes."""
@@ -122,13 +124,10 @@ class Trials:
     @contextlib.contextmanager
     def _fresh(self, module: nn.Module, training: bool) -> Iterator[None]:
         module.train(training)
-        torch.default_generator.manual_seed(0)
-        fast_path = torch.backends.mha.get_fastpath_enabled()  # no recording takes it, and its last bits differ
-        torch.backends.mha.set_fastpath_enabled(False)
         try:
-            yield
+            with same_draws(self.model):
+                yield
         finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
             for tensor, saved in self._saved:
                 tensor.data.copy_(saved)
 

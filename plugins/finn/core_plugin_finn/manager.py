@@ -35,6 +35,7 @@ class FINNManager(ONNXBaseManager):
     onnx_passes: Sequence[Any] = PASSES
     recipe = RECIPE
     single_sample = True
+    max_weight_bytes = 2_000_000_000  # FINN's steps serialize the whole model
 
     def __init__(self, *, integer_input: bool = False, **options: Any) -> None:
         super().__init__(**options)

@@ -25,6 +25,7 @@ class QONNXManager(ONNXBaseManager):
     model_transforms = (import_version_for_trunc,)
     recipe = QONNX_RECIPE
     single_sample = True
+    max_weight_bytes = 2_000_000_000  # qonnx's tools serialize the whole model
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
         context = _execute(model, inputs)

@@ -46,16 +46,23 @@ class StdONNXManager(ONNXBaseManager):
 
     def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
         """Runs the file as a user would: in a default session, except that it keeps no memory between runs."""
-        content, options = self.serialize(model), onnxruntime.SessionOptions()
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        key = hashlib.sha1(content).digest()
-        session = self._sessions.pop(key, None)
-        session = session or onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        self._sessions = dict([*self._sessions.items(), (key, session)][-_CACHED_SESSIONS:])
-        session._model_bytes = content = b""  # kept only to fall back on another provider
+        session = self._session(model)
         feeds = {spec.name: x.numpy(force=True) for spec, x in zip(session.get_inputs(), inputs, strict=True)}
         return list(session.run(None, feeds))
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
         readable = model if self._to_qoperator is None else self._to_qoperator.with_readouts(model)
         return super().inspect(readable, inputs, keys)
+
+    def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        with self.loadable(model) as source:
+            if isinstance(source, str):  # too large to keep
+                return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            key = hashlib.sha256(source).digest()
+            session = self._sessions.pop(key, None)
+            session = session or onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        session._model_bytes = b""  # kept only to fall back on another provider
+        self._sessions = dict([*self._sessions.items(), (key, session)][-_CACHED_SESSIONS:])
+        return session

@@ -119,3 +119,18 @@ def test_integer_input_needs_one_quantizer_for_each_input(before):
 def test_bad_options_raise(options):
     with pytest.raises(core.ConfigError, match=r"integer_input|one sample"):
         core.check(cnn(), "finn", torch.zeros(1, 2, 6, 6), **options)
+
+
+def test_the_remedy_for_alpha_works():
+    class Net(nn.Module):
+        def __init__(self, add):
+            super().__init__()
+            self.a, self.b, self.c, self.add = nn.Conv2d(2, 4, 1), nn.Conv2d(2, 4, 1), nn.Conv2d(4, 2, 1), add
+
+        def forward(self, x):
+            return self.c(self.add(self.a(x).relu(), self.b(x).relu()))
+
+    x = torch.randn(1, 2, 4, 4)
+    with pytest.raises(core.UnsupportedError, match=r"(?s)`alpha=3`.*`a \+ b \* 3`"):
+        core.quantize(Net(lambda a, b: torch.add(a, b, alpha=3)), "finn", x)
+    assert core.check(core.quantize(Net(lambda a, b: a + b * 3), "finn", x), "finn").ok

@@ -32,12 +32,13 @@ class SumHandler(ElementwiseHandler):
         try:
             scales = [operand.to_multiples() for operand in operands]
         except UnsupportedError as error:
-            raise UnsupportedError(error.cause, _SHARE.format("QuantEltwiseAdd")) from None
+            raise _unshared(site) or UnsupportedError(error.cause, _SHARE.format("QuantEltwiseAdd")) from None
         scales[1] = scales[1] * site.kwargs.get("alpha", 1) * (-1 if site.function in _SUBTRACTIONS else 1)
         scale = _common_step(scales)
         if scale is None:
             cause = "its inputs have scales that are no multiples of one another, so their integers cannot be added."
-            raise UnsupportedError(cause, _SHARE.format("QuantEltwiseAdd") + " Or use power-of-two scales.")
+            remedy = _SHARE.format("QuantEltwiseAdd") + " Or use power-of-two scales."
+            raise _unshared(site) or UnsupportedError(cause, remedy)
         for operand, own in zip(operands, scales, strict=True):
             operand.multiply((own / scale).round())
         a, b = (operand.stream.wire for operand in operands)
@@ -81,6 +82,16 @@ class CatHandler(StreamHandler):
 
     def compute(self, *tensors: Tensor) -> Tensor:
         return tensors[0] if len(tensors) == 1 else channels_first(torch.cat([channels_last(x) for x in tensors], -1))
+
+
+def _unshared(site: Site) -> UnsupportedError | None:
+    """The refusal of a call that `core.quantize` does not take for a sum, and so gives no quantizer."""
+    alpha, subtracts = site.kwargs.get("alpha", 1), site.function in _SUBTRACTIONS
+    if alpha == 1 and not subtracts:
+        return None
+    what = "a subtraction" if alpha == 1 else f"a call with `alpha={alpha}`"
+    remedy = f"Write it as `a + b * {-alpha if subtracts else alpha}`. `core.quantize` gives such a sum a shared scale."
+    return UnsupportedError(f"FINN adds integers on one grid, and the inputs of {what} lie on none.", remedy)
 
 
 def _common_step(scales: Sequence[Tensor]) -> Tensor | None:

@@ -35,6 +35,7 @@ class PyXIRManager(ONNXBaseManager):
     onnx_passes: Sequence[Any] = ("extract_constant_to_initializer", "eliminate_unused_initializer")
     model_transforms = (move_domain_attributes_into_domain, drop_private_attributes, read_first_without_positions)
     single_sample = True  # PyXIR discards the batch size
+    max_weight_bytes = 2_000_000_000  # the file holds float32 weights, and no DPU has the memory
     debug_markers = False
 
     def __init__(self, *, weights: str = "values", **options: Any) -> None:

@@ -1,0 +1,54 @@
+"""Lets a copy of a model run on the CPU, whatever device its code names."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+CPU = torch.device("cpu")
+_MOVED = "_core_was_moved"
+
+
+def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
+    """Sets `torch.set_default_device` aside."""
+    return contextlib.nullcontext() if torch.empty(0).device == CPU else CPU
+
+
+def twins_on_cpu(tensors: Iterable[Any]) -> dict[int, Tensor]:
+    """A memo for `deepcopy`, with which a model's copy takes no memory on its device."""
+    elsewhere = {
+        id(x): x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.device.type not in ("cpu", "meta")
+    }
+    return {
+        key: nn.Parameter(x.detach().cpu(), x.requires_grad) if isinstance(x, nn.Parameter) else x.detach().cpu()
+        for key, x in elsewhere.items()
+    }
+
+
+def note_moved(copy: nn.Module) -> None:
+    vars(copy)[_MOVED] = True
+
+
+def redirected(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to call a model. For a copy that was moved, each device that it names means the CPU."""
+    parts = (model, *model.children()) if isinstance(model, nn.Module) else ()  # it may be in a wrapper of the core's
+    return _OnCPU() if any(_MOVED in vars(each) for each in parts) else contextlib.nullcontext()
+
+
+class _OnCPU(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is Tensor.cuda:
+            return args[0].to(CPU)
+        if _is_elsewhere(kwargs.get("device")):
+            kwargs["device"] = CPU
+        if func is Tensor.to and len(args) > 1 and _is_elsewhere(args[1]):
+            args = (args[0], CPU, *args[2:])
+        return func(*args, **kwargs)
+
+
+def _is_elsewhere(device: Any) -> bool:
+    return isinstance(device, torch.device | str | int) and not str(device).startswith(("cpu", "meta"))
