@@ -25,6 +25,7 @@ nav:
       - Choosing quantizers: choosing-quantizers.md
       - Quantizers: quantizers.md
       - Training: training.md
+      - Trainer and Lightning: trainers.md
       - Learned bit widths: learned-bits.md
       - Checkpoints: checkpoints.md
   - Exporting:

@@ -24,6 +24,7 @@ NAMES = {
     "is_compiling": "torch.compiler:_is_compiling_flag",
     "is_exporting": "torch.onnx._internal.exporter._flags:_is_onnx_exporting",
     "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
+    "rng_keeper": "torch._functorch.aot_autograd:preserve_rng_state",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "untraced": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",

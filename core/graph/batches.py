@@ -111,7 +111,8 @@ class Calls:
             return len(data) == 2 and _is_array(data[0]) and not _holds_array(data[1]) and isinstance(data[1], Sized)
         first, second = data[:2]
         if not _is_array(first):
-            return _holds_array(first)
+            counts = {x.shape[:1] for x in _arrays(first)}
+            return bool(counts) and (self._needed > 1 or (len(data) == 2 and counts == {second.shape[:1]}))
         if self._needed > 1:
             return True
         if len(data) > 3 or first.shape[:1] != second.shape[:1]:
@@ -169,8 +170,12 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
+def _arrays(value: Any) -> list[Any]:
+    return list(filter(_is_array, leaves(dict(value) if isinstance(value, Mapping) else value)))
+
+
 def _holds_array(value: Any) -> bool:
-    return any(map(_is_array, leaves(dict(value) if isinstance(value, Mapping) else value)))
+    return bool(_arrays(value))
 
 
 def _is_float(array: Any) -> bool:

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from core._torch import private
+from core._torch import overriding, private
+from core.errors import warn
 
 # The torch functions that are watched for draws.
 _MAY_DRAW = re.compile(
@@ -40,6 +41,15 @@ def kept_random_state() -> Iterator[None]:
             torch.set_rng_state(states[0])
             random.setstate(states[1])
             np.random.set_state(states[2])
+
+
+def never_rewound() -> contextlib.AbstractContextManager[Any]:
+    """Stops torch's exporter from putting the generator back afterwards, which would repeat another thread's draws."""
+    if private("rng_keeper"):
+        return overriding("rng_keeper", contextlib.nullcontext)
+    if not is_alone():
+        warn("this release of torch may rewind other threads' random numbers.", "Export in a process of its own.")
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

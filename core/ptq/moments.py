@@ -90,7 +90,8 @@ def explains(layer: WeightedLayer, x: Tensor) -> bool:
     if rows.shape[1:] != (len(grouped) * grouped.shape[2],):
         return False
     products = rows.reshape(len(rows), len(grouped), -1).transpose(0, 1) @ grouped.mT
-    return bool(products.norm().isclose(layer.apply_weight(x, layer.weight_by_output(weight), None).norm(), 1e-3))
+    no_bias = None if layer.bias is None else torch.zeros_like(layer.bias, dtype=x.dtype)
+    return bool(products.norm().isclose(layer.apply_weight(x, layer.weight_by_output(weight), no_bias).norm(), 1e-3))
 
 
 def by_group(layer: WeightedLayer, like_weight: Tensor) -> Tensor:

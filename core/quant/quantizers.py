@@ -205,7 +205,8 @@ class TrackingQuantizer(RuleQuantizer):
     @property
     def state(self) -> Fit:
         fit = self.scale, self.scale if self.zero_point is None else self.zero_point
-        if self._is_warm:
+        # Code that is compiled for eval mode must not depend on the warm-up, or its end would cost a compilation.
+        if (self.training or not torch.compiler.is_dynamo_compiling()) and self._is_warm:
             return fit
         share = share_with_scale(self.steps)
         return fit[0] / share, fit[1] / share
@@ -235,6 +236,7 @@ class TrackingQuantizer(RuleQuantizer):
             return self.fit_to(x) if phase is Phase.UNSET else self.state
         self._start_counting()
         fit: Fit = self._average.update(self, x)
+        self.steps.masked_fill_(self.steps == 0, _NO_STEPS)  # the batch was empty
         self._has_scale = self.has_scale  # so that compiled code for eval mode finds it known
         return fit
 
@@ -306,14 +308,11 @@ class TrackingQuantizer(RuleQuantizer):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self.steps.data.nan_to_num_(
-            neginf=_NO_STEPS if self.steps.dtype == torch.float32 else 0
-        )  # float16 makes it infinite
+        unset = _NO_STEPS if self.steps.dtype == torch.float32 else 0
+        self.steps.data.nan_to_num_(neginf=unset)  # a checkpoint in float16 makes it infinite
         is_readable = not self.steps.is_meta
-        self._has_scale, self._is_warm = (
-            is_readable and bool(holds_scale(self.steps)),
-            is_readable and self.has_warmed_up,
-        )
+        self._has_scale = is_readable and bool(holds_scale(self.steps))
+        self._is_warm = is_readable and self.has_warmed_up
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

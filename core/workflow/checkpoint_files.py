@@ -76,9 +76,8 @@ def _read(path: Path, aliases: dict[str, str]) -> Any:
             aliases.update(tensors.metadata() or {})
             return {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
     except Exception as error:
-        if is_onnx(path) or (
-            start[:1] == b"\x08" and start[2:3] in (b"\x12", b":")
-        ):  # the fields that ONNX starts with
+        starts_as_onnx = start[:1] == b"\x08" and start[2:3] in (b"\x12", b":")  # its IR version, and the next field
+        if is_onnx(path) or starts_as_onnx:
             raise CheckpointError("it is an ONNX file, and no checkpoint.", FROM_ONNX, str(path)) from None
         if isinstance(error, pickle.UnpicklingError):
             raise _not_tensors_alone(path) from error

@@ -72,9 +72,8 @@ def _fits_by_prefix(wanted: State, flat: State) -> dict[str, tuple[int, int]]:
     weights = {key for key in wanted if "_quant." not in key} or set(wanted)
 
     def fit(prefix: str, keys: list[str]) -> tuple[int, int]:
-        return sum(getattr(flat[prefix + key], "shape", ()) == getattr(wanted[key], "shape", ()) for key in keys), len(
-            keys
-        )
+        alike = (getattr(flat[prefix + key], "shape", ()) == getattr(wanted[key], "shape", ()) for key in keys)
+        return sum(alike), len(keys)
 
     return {
         prefix: fit(prefix, keys)

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from float_networks import Residual, settled, smooth_images
 from torch import nn
 
 import core
 from core.nn import QuantIdentity, QuantLinear
 from core.quant import Int
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 class Detector(nn.Module):
@@ -58,6 +61,12 @@ def test_each_verb_names_a_shared_scale_that_the_target_needs():
 def test_parts_of_like_size_give_no_warning():
     model, x = Detector(pixels=2), torch.randn(32, 3, 4, 4)
     assert (core.export(calibrated(model, "finn", x), "finn").run(x) - model(x)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(("target", "bits"), [("standard", 8), ("standard", 4), ("qonnx", 4), ("dpuv2", 8)])
+def test_an_ordinary_network_gives_none(target, bits):
+    model, x = settled(Residual()), smooth_images(32)
+    assert calibrated(model, target, x, weight_bits=bits, act_bits=bits, check=False)(x).isfinite().all()
 
 
 def test_a_feature_in_other_units_is_named():

@@ -1,5 +1,6 @@
 """Every verb on an accelerator: a stand-in always, and a real one where torch has one."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -26,7 +27,7 @@ def test_every_verb_on_a_device(device, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", *REAL[: torch.cuda.is_available()]])
-def test_rounded_products_change_no_code(device, monkeypatch):
+def test_rounded_products_change_no_code(device, request):
     """TF32 on a GPU, and bfloat16 on a CPU that has it."""
     model = nn.Sequential(
         qnn.QuantConv2d(32, 32, 3, input_quant=Int(12), weight_quant=Int(12)),
@@ -45,7 +46,8 @@ def test_rounded_products_change_no_code(device, monkeypatch):
 
     def run_with(setting):
         for each in switches:
-            monkeypatch.setattr(each, "fp32_precision", setting)
+            request.addfinalizer(functools.partial(setattr, each, "fp32_precision", each.fp32_precision))
+            each.fp32_precision = setting
         return model(x)
 
     wanted, rounding = run_with("ieee"), "tf32" if device == "cuda" else "bf16"

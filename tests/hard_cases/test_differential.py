@@ -38,16 +38,13 @@ def test_refused_or_equal(seed):
         assert remedy
         return
     is_fixed = any("only the example's batch size" in str(each.message) for each in said)
-    step = float(model.fc.quant_weight().value.abs().max() * model.fc.input_quant(torch.ones(1, 1, 8)).scale)
     for count, spread in ((1, 1.0), (5, 1e-3), (7, 30.0), (64, 1.0), (9, 1e3)):
         inputs = network.inputs(size if is_fixed else count, spread)
         found, wanted = run_file(artifact.model, *inputs), model(*inputs)
         assert torch.allclose(wanted[1], network(*inputs)[1], 1e-5, 1e-6, equal_nan=True)
-        # Noise may move a code at the quantizer, or tip a softmax over large scores, in a few places.
-        for theirs, ours, few in zip(found, wanted, (2 * step, float("inf")), strict=True):
-            gap = (theirs - ours).abs()
+        for theirs, ours in zip(found, wanted, strict=True):
             assert torch.equal(theirs.isfinite(), ours.isfinite()), network.steps
-            assert (
-                gap > 1e-4 * ours.abs().max() + 1e-5 * spread + 1e-6
-            ).float().mean() <= 0.02 or gap.max() <= few < 1e9, network.steps
+            is_off = (theirs - ours).abs() > 1e-4 * ours.nan_to_num(0.0, 0.0, 0.0).abs().max() + 1e-6
+            # Float noise may move a code at the quantizer, and so change that token's outputs.
+            assert is_off.any(-1).sum() <= 1 + is_off[..., 0].numel() // 100, (network.steps, count, spread)
     print(f"outcome: equal{', at a fixed batch size' * is_fixed}")

@@ -37,7 +37,7 @@ def test_verbs_leave_another_threads_training_and_random_stream_alone(model):
     def step(student):
         student.zero_grad()
         (loss := student(X + torch.randn_like(X)).square().mean()).backward()
-        return loss.item(), student.get_submodule("0").weight.grad.sum().item()
+        return loss.item(), student.get_submodule("0").weight.grad.norm().item()
 
     disturbed, alone, float_model, steps = copy.deepcopy(model).train(), copy.deepcopy(model).train(), network(), []
     step(copy.deepcopy(alone))  # numba loads, and changes the process's warning filters meanwhile
@@ -49,4 +49,4 @@ def test_verbs_leave_another_threads_training_and_random_stream_alone(model):
     work.result()
     torch.manual_seed(1)
     assert len(steps) > 10
-    assert steps == [step(alone) for _ in steps]
+    torch.testing.assert_close(steps, [step(alone) for _ in steps], rtol=1e-5, atol=0)

@@ -16,6 +16,7 @@ BLOCKS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("block", BLOCKS)
 def test_python_blocks_run(block, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

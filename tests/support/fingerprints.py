@@ -9,6 +9,7 @@ def anonymous(model):
     """A copy without the names that an exporter makes up. Inputs, outputs and the results of layers keep theirs."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
+    copy.ir_version = 10  # which the stored hashes have. It says nothing about what the file computes
     graph = copy.graph
     names = {value.name: value.name for value in (*graph.input, *graph.output)} | {"": ""}
 

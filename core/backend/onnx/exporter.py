@@ -24,6 +24,7 @@ from core.backend.placeholders import LISTENING
 from core.errors import ConfigError, CoreError, UnsupportedError
 from core.graph.isolation import quiet
 from core.graph.notes import notes
+from core.graph.randomness import never_rewound
 
 
 def value_name(key: str) -> str:
@@ -67,7 +68,7 @@ def _through_torch(exposed: nn.Module, lowered: LoweredModel, options: dict[str,
     build = None if "custom_translation_table" in options else private("onnx_registry")
     reuse = overriding("onnx_registry", staticmethod(_cached(build))) if build else contextlib.nullcontext()
     try:
-        with quiet("torch.onnx", "onnxscript"), reuse:
+        with never_rewound(), quiet("torch.onnx", "onnxscript"), reuse:
             program = torch.onnx.export(exposed, (inputs,), dynamo=True, **options)
     except Exception as error:
         raise _explained(error, lowered) from error

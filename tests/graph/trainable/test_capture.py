@@ -297,7 +297,7 @@ def test_packed_sequences_are_refused():
 
 
 def test_names_that_a_graph_module_cannot_have_are_refused():
-    with pytest.raises(core.TraceError, match=r"^heads\.class: `class` is a word"):
+    with pytest.raises(core.TraceError, match=r"^heads\.class: fx cannot write 'class'"):
         trace(Lambda(lambda m, x: m.heads["class"](x), heads=nn.ModuleDict({"class": nn.ReLU()})), torch.ones(2))
     with pytest.raises(core.TraceError, match="attribute `graph`"):
         trace(Lambda(lambda m, x: m.graph(x), graph=nn.ReLU()), torch.ones(2))
