@@ -25,6 +25,8 @@ NAMES = {
     "is_exporting": "torch.onnx._internal.exporter._flags:_is_onnx_exporting",
     "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
     "rng_keeper": "torch._functorch.aot_autograd:preserve_rng_state",
+    "no_function_modes": "torch._C:DisableTorchFunction",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "untraced": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
@@ -100,7 +102,7 @@ def _reader(name: str) -> Callable[[Any], Any]:
     return read
 
 
-pytree = private("pytree")
+pytree, set_grad_enabled = private("pytree"), private("set_grad_enabled")
 has_global_hooks = _query("has_global_hooks", True)
 has_storage = _query("has_storage", False)
 dispatch_modes = _query("dispatch_modes", 1)

@@ -71,6 +71,7 @@ def _prepared_handler(site: Site, manager: Any, registry: Registry) -> BaseHandl
 def _unclaimed_grid(handler: type[BaseHandler], site: Site, target: str) -> Problem | None:
     """An ordinary operator that stays as it is computes on real values, and so takes any kind."""
     claimed = vars(handler).get("grid_kinds", BaseHandler.grid_kinds)
+    claimed = (claimed,) if isinstance(claimed, str) else claimed
     grids = [("input", grid) for grid in site.input_grids] + [("result", site.output_grid)]
     for what, grid in [*grids, *((name, grid_of(x)) for name, x in layer_tensors(site).items())]:
         if grid is not None and grid.kind not in claimed and handler is not AsIsHandler:

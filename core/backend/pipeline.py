@@ -175,10 +175,10 @@ class Pipeline:
 def _losses(prepared: Prepared) -> list[Problem]:
     """Looks at the example, and at other values like it where it has too few."""
     model, example = prepared.trace.model, prepared.example.inputs
-    count = sample_count(example)
+    count = sample_count(model, example, is_real_data=False)
     if count > example.batch_size and prepared.batch_obstacle is None and example.batched[0]:
         more = example.take(count)
         example = more.replace([*scrambled(more).tensors[:1], *more.tensors[1:]])
         example.tensors[0][:1] = more.tensors[0][:1]
     may_be_unsigned = all(low >= 0 for low, _ in calibrated_ranges(model).values())
-    return [Problem(*loss, "warning") for loss in find_losses(model, example, False, may_be_unsigned)]
+    return [Problem(*loss, "warning") for loss in find_losses(model, [example], False, may_be_unsigned)]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from core.errors import ConfigError, warn
 from core.graph.inputs import Inputs, unwrap
@@ -73,6 +73,9 @@ class Calls:
         if isinstance(batch, Mapping):
             kept = self._keywords(batch)
             return (), kept if _holds_array(kept) else {key: _as_array(value) for key, value in kept.items()}
+        if isinstance(batch, DataLoader | Dataset):
+            remedy = "Pass it alone, or join several with `itertools.chain`."
+            raise ConfigError(f"a batch is a whole {type(batch).__name__}.", remedy, self._name)
         if not isinstance(batch, tuple | list) or not batch or _is_numbers(batch):
             return (_as_array(batch),), {}
         if isinstance(batch[0], Mapping) and any(key in self._parameters for key in batch[0]):
@@ -114,16 +117,17 @@ class Calls:
             counts = {x.shape[:1] for x in _arrays(first)}
             return bool(counts) and (self._needed > 1 or (len(data) == 2 and counts == {second.shape[:1]}))
         if self._needed > 1:
-            return True
+            forms = {(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in data}
+            return len(data) == self._needed or len(forms) > 1
         if len(data) > 3 or first.shape[:1] != second.shape[:1]:
             return False
         if first.ndim != second.ndim or _is_float(first) != _is_float(second):
             return True
-        return isinstance(data, tuple) and first.shape != second.shape and not self._runs(self._call_of(second))
+        return first.shape != second.shape and not self._runs(self._call_of(second))
 
     def _holds_samples(self, dataset: Any) -> bool:
         """Indexed items are single samples if the model runs on them so, and a stream's are batches if it does so."""
-        stream = iter(dataset)
+        stream = iter(self._items)
         head = list(itertools.islice(stream, 1))
         self._items = itertools.chain(head, stream)
         first = next(map(self._call_of, head), None)
@@ -137,6 +141,18 @@ class Calls:
             inputs.cloned().call(model)
             return True
         return False
+
+
+def joined(calls: Sequence[Inputs]) -> Inputs:
+    """The first call, with the samples of the later ones that have its form."""
+    first = calls[0]
+
+    def form(inputs: Inputs) -> Any:
+        return inputs.tree.names, [(x.shape[1:], x.dtype) for x in inputs.tensors], inputs.batched
+
+    alike = [each.tensors for each in calls if form(each) == form(first)]
+    parts = zip(first.batched, *alike, strict=True)
+    return first.replace([torch.cat(tensors) if is_batched else tensors[0] for is_batched, *tensors in parts])
 
 
 def non_finite_input(inputs: Inputs) -> str | None:
@@ -157,6 +173,9 @@ def _iterable(data: Any) -> Iterable[Any]:
         remedy = "Pass a data loader, a dataset or a list of batches."
         remedy += " If this function gives one, call it." if inspect.isroutine(data) else ""
         raise ConfigError(f"`batches` cannot be a {type(data).__name__}.", remedy)
+    is_indexed = _is_dataset(data) or not isinstance(data, Iterable)
+    if is_indexed and hasattr(data, "__len__") and not isinstance(data, IterableDataset):
+        return map(data.__getitem__, range(len(data)))
     return data  # type: ignore[no-any-return]
 
 

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from core._torch import private
+from core.tensor.nesting import map_leaves
+
 CPU = torch.device("cpu")
 _MOVED = "_core_was_moved"
 
@@ -40,7 +43,7 @@ def redirected(model: Any) -> contextlib.AbstractContextManager[Any]:
 
 class _OnCPU(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        args, kwargs = map_leaves(_on_cpu, (args, dict(kwargs or {})))
         if func is Tensor.cuda:
             return args[0].to(CPU)
         if _is_elsewhere(kwargs.get("device")):
@@ -48,6 +51,12 @@ class _OnCPU(TorchFunctionMode):
         if func is Tensor.to and len(args) > 1 and _is_elsewhere(args[1]):
             args = (args[0], CPU, *args[2:])
         return func(*args, **kwargs)
+
+
+def _on_cpu(x: Any) -> Any:
+    """A tensor that `forward` finds outside the model, as in a global variable. Each run gets a copy of its own."""
+    with private("no_function_modes")():
+        return x.detach().cpu() if type(x) is Tensor and not (x.is_cpu or x.is_meta) else x
 
 
 def _is_elsewhere(device: Any) -> bool:

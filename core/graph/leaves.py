@@ -51,7 +51,7 @@ def overrides_forward(layer: nn.Module, base: type) -> bool:
         return True
     below = type(layer).__mro__[: type(layer).__mro__.index(base)]
     foreign = [cls for cls in below if not comes_from(cls, "core", "torch")]
-    return any(name in vars(cls) for cls in foreign for name in ("forward", "compute"))
+    return any(name in vars(cls) for cls in foreign for name in ("forward", "compute", "apply_weight"))
 
 
 def detach_layers(graph: fx.Graph) -> None:

@@ -1,17 +1,19 @@
-"""Finds the activation quantizers that destroy a part of their tensor, or leave half of their codes unused.
+"""Finds the quantizers that destroy a part of their tensor, or leave half of their codes unused.
 
 A part is lost if it is so much smaller than the rest that it rounds to zero. Nearly dead channels do so too, and
-harmlessly. So the model runs with unrounded activations, with and without each lost part, to see if it matters.
+harmlessly. So the model runs without rounding, with and without each lost part, to see if it matters.
 """
 
 import contextlib
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from core.graph.batches import joined
 from core.graph.inputs import Inputs
 from core.graph.objects import contents
 from core.nn import QuantCat, QuantEltwiseAdd, QuantLayer
@@ -22,16 +24,25 @@ from core.tensor.quant_tensor import exact, plain
 
 _VALUES, _MOST_SAMPLES = 1 << 16, 32  # of the inputs on which it looks
 _FEW = 8  # fewer values than this say nothing about a channel
+LEAST_SAMPLES = _FEW
 _SMALL = 1 / 16  # of a grid's range. That larger values are lost is the price of few bits, and no accident
 _HARMFUL = 0.25  # a relative change in an output
 _MOST_RUNS = 24
+_LARGE_WEIGHT = 1 << 16  # with a scale for each channel, a larger one is not worth the time
 _NARROW_BITS = 6  # up to here, a wasted sign bit matters
+
+_WEIGHT = "weight_quant"
 
 _REMEDIES = {
     QuantCat: "Return the parts separately, or give them like sizes before the `cat` and scale them back afterwards.",
     QuantEltwiseAdd: "Give the two inputs like sizes: for an attention mask, fill with -30 rather than -1e4.",
     QuantLayer: "Give its parts like sizes, or clip its outliers with `scale=Percentile(99.9)`.",
 }
+_WEIGHTS = (
+    "If the target allows, use `per_channel=True`. Else give the layer's inputs like sizes, and its outputs too, or "
+    "split it into two layers."
+)
+_OFFSET = "Subtract the mean before it, and let the weights or the bias make up for that."
 _IN_FLOAT = " If the target allows, leave it in float: set this quantizer to None, in the layer or in `overrides`."
 _UNSIGNED = "If the target takes it, give this quantizer `Int(bits, signed=False)`, in the layer or in `overrides`."
 
@@ -42,23 +53,28 @@ class Loss(NamedTuple):
     remedy: str
 
 
-def sample_count(inputs: Inputs) -> int:
-    """How many samples like these are worth looking at."""
-    return min(max(_VALUES * inputs.batch_size // max(sum(x.numel() for x in inputs.tensors), 1), 1), _MOST_SAMPLES)
+def sample_count(model: nn.Module, inputs: Inputs, is_real_data: bool) -> int:
+    """How many samples like these are worth looking at. After a global pool, a channel has one value for each."""
+    shares_scale = any(isinstance(x, QuantCat) and (x.input_quant or x.output_quant) for x in model.modules())
+    fitting = _VALUES * inputs.batch_size // max(sum(x.numel() for x in inputs.tensors), 1)
+    return min(max(fitting, LEAST_SAMPLES if is_real_data or shares_scale else 1), _MOST_SAMPLES)
 
 
-def find_losses(model: nn.Module, inputs: Inputs, is_real_data: bool, may_be_unsigned: bool = True) -> list[Loss]:
+def find_losses(
+    model: nn.Module, calls: Sequence[Inputs], is_real_data: bool, may_be_unsigned: bool = True
+) -> list[Loss]:
     """Call it in eval mode, without gradients.
 
     Args:
         model: It is left as it was.
-        inputs: The first few samples are used.
+        calls: The first few samples are used.
         is_real_data: If not, a tensor that stays far below its quantizer's range says nothing.
         may_be_unsigned: False if the real data is known to be negative at times, whatever these inputs are.
     """
-    probe = _Probe(model, inputs.take(min(inputs.batch_size, sample_count(inputs))), is_real_data)
+    inputs = joined(calls[: math.ceil(LEAST_SAMPLES / calls[0].batch_size)])
+    probe = _Probe(model, inputs.take(min(inputs.batch_size, sample_count(model, inputs, is_real_data))), is_real_data)
     if not probe.starts():  # the model takes only whole batches
-        probe = _Probe(model, inputs, is_real_data)
+        probe = _Probe(model, calls[0], is_real_data)
         if not probe.starts():
             return []
     found = [probe.loss_at(path, change) for path, change in probe.culprits(list(probe.lost))]
@@ -71,7 +87,7 @@ def find_losses(model: nn.Module, inputs: Inputs, is_real_data: bool, may_be_uns
 
 
 class _Probe:
-    """Runs the model with unrounded activations, less the lost parts at some quantizers.
+    """Runs the model without rounding, less the lost parts at some quantizers.
 
     Attributes:
         lost: By the path of a quantizer that loses a part: that part's share, its largest value, and the grid's.
@@ -83,8 +99,9 @@ class _Probe:
         self._quantizers = {
             path: module
             for path, module in model.named_modules()
-            if isinstance(module, Quantizer) and path.endswith(("input_quant", "act_quant", "output_quant"))
+            if isinstance(module, Quantizer) and path.endswith(("input_quant", "act_quant", "output_quant", _WEIGHT))
         }
+        self._crowded: set[str] = set()
         self.lost: dict[str, tuple[float, float, float]] = {}
         self.never_negative: dict[str, Grid | None] = {}
         self._reference: list[Tensor] = []
@@ -108,12 +125,16 @@ class _Probe:
     def loss_at(self, path: str, change: float) -> Loss:
         share, small, large = self.lost[path]
         layer = self._model.get_submodule(path.rpartition(".")[0])
+        if path in self._crowded:
+            cause = f"its scale spans values up to {large:.3g}, but they lie within {small:.3g} of each other"
+            cause += f", and use {share:.1%} of its codes. That alone changes a part of the output by {change:.0%}."
+            return Loss(path, cause, _OFFSET + _IN_FLOAT)
         cause = (
             f"its scale spans values up to {large:.3g}, so {share:.0%} of its tensor, with values up to {small:.3g}, "
             f"rounds to zero. That alone changes a part of the output by {change:.0%}."
         )
         remedy = next((text for kind, text in _REMEDIES.items() if isinstance(layer, kind)), _REMEDIES[QuantLayer])
-        return Loss(path, cause, remedy + _IN_FLOAT)
+        return Loss(path, cause, _WEIGHTS if path.endswith(_WEIGHT) else remedy + _IN_FLOAT)
 
     def _change(self, paths: Collection[str]) -> float:
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # outputs whose shapes depend on values
@@ -132,22 +153,28 @@ class _Probe:
 
     def _pass(self, path: str, losing: Collection[str], _: nn.Module, args: Any, result: QuantTensor) -> QuantTensor:
         grid, rounded = result.grid, exact(result)
-        if not grid.is_uniform or not rounded.numel():
+        is_weight = path.endswith(_WEIGHT)
+        is_skipped = is_weight and not grid.per_tensor and rounded.numel() > _LARGE_WEIGHT
+        if not grid.is_uniform or not rounded.numel() or is_skipped:
             return result
         x = exact(args[0]).to(rounded.dtype)
         if not self._runs:
             self._note(path, x, rounded, grid)
         elif path in losing:
-            x = x.masked_fill(_lost_part(x, rounded, _reach(grid)), 0.0)
+            x = rounded if path in self._crowded else x.masked_fill(_lost_part(x, rounded, grid, is_weight), 0.0)
         return QuantTensor(x, grid, None if result.dtype == x.dtype else result.dtype)
 
     def _note(self, path: str, x: Tensor, rounded: Tensor, grid: Grid) -> None:
         (low, high), reach = map(float, x.aminmax()), _reach(grid)
-        is_fair = self._is_real_data or max(-low, high) > reach / 4
-        if grid.signed and grid.zero_point is None and grid.bits <= _NARROW_BITS:
+        is_weight = path.endswith(_WEIGHT)
+        is_fair = self._is_real_data or is_weight or max(-low, high) > reach / 4
+        if not is_weight and grid.signed and grid.zero_point is None and grid.bits <= _NARROW_BITS:
             is_wasted = is_fair and 0 <= low < high and x.numel() >= 4 * _FEW
             self.never_negative[path] = self.never_negative.get(path, grid) if is_wasted else None
-        if is_fair and (part := _lost_part(x, rounded, reach)).any():
+        if is_fair and not is_weight and 0 < high - low < _SMALL * max(low, -high) and x.numel() >= _FEW:
+            self._crowded.add(path)
+            self.lost[path] = len(rounded.unique()) / 2**grid.bits, high - low, reach
+        elif is_fair and (part := _lost_part(x, rounded, grid, is_weight)).any():
             self.lost[path] = int(part.sum()) / x.numel(), float((x * part).nan_to_num().abs().max()), reach
 
 
@@ -155,16 +182,16 @@ def _reach(grid: Grid) -> float:
     return max(map(abs, grid.step_range)) * float(grid.scale.max())
 
 
-def _lost_part(x: Tensor, rounded: Tensor, reach: float) -> Tensor:
+def _lost_part(x: Tensor, rounded: Tensor, grid: Grid, is_weight: bool) -> Tensor:
     """Where small values round to zero, if most of the tensor's do, or nearly all of a slice's."""
     is_nonzero = x != 0
-    is_lost = (rounded == 0) & is_nonzero & (x.abs() < _SMALL * reach)
+    is_lost = (rounded == 0) & is_nonzero & (x.abs() < _SMALL * _reach(grid))
     if int(is_lost.count_nonzero()) > max(int(is_nonzero.count_nonzero()) / 2, _FEW):
         return is_lost
     part, lost, nonzero = torch.zeros_like(is_lost), is_lost.float(), is_nonzero.float()
     for others in _slicings(x):
         count = lost.sum(others, keepdim=True)
-        part |= (count >= _FEW) & (count > 0.9 * nonzero.sum(others, keepdim=True))
+        part |= (count >= (2 if is_weight else _FEW)) & (count > 0.9 * nonzero.sum(others, keepdim=True))
     return part & is_lost
 
 
@@ -175,11 +202,12 @@ def _slicings(x: Tensor) -> list[list[int]]:
 
 
 def _relative_change(found: Tensor, reference: Tensor) -> float:
-    """That of the whole output, or of a channel in which most values change much."""
+    """That of the whole output, or of a channel that has become a constant, or mostly zeros."""
     gap, size = ((found - reference).nan_to_num(0.0, 0.0, 0.0).abs(), reference.nan_to_num(0.0, 0.0, 0.0).abs())
     changes = [gap.norm() / size.norm()]
     for others in _slicings(gap):
-        count = (gap > _HARMFUL * size).sum(others)
+        is_flat = (found.amax(others) == found.amin(others)) & (reference.amax(others) > reference.amin(others))
+        count = torch.where(is_flat, (size > 0).sum(others), ((found == 0) & (size > 0)).sum(others))
         is_hit = (count >= _FEW) & (count > 0.75 * (size > 0).sum(others))
         changes.append((is_hit * gap.sum(others) / size.sum(others)).nan_to_num(0.0, 0.0).max())
     return float(torch.stack(changes).nan_to_num(0.0, 0.0).max())

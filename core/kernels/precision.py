@@ -60,5 +60,7 @@ def _switched_off(device: str, inner: contextlib.AbstractContextManager[Any]) ->
     finally:
         with _lock:
             for each, setting in zip(switches, _before[device], strict=True) if _users[device] == 1 else ():
-                each.fp32_precision = setting
+                each.fp32_precision = "none"  # which follows the switch for all backends, as it may have done before
+                if each.fp32_precision != setting:
+                    each.fp32_precision = setting
             _users[device] -= 1

@@ -104,7 +104,8 @@ class QuantLayer(nn.Module, ABC):
         """Notes the input's shape, and widens a 16-bit type."""
         if not isinstance(x, (Tensor, QuantTensor)) or not x.dtype.is_floating_point:  # torch 2.9 compiles no `|`
             given = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
-            raise ConfigError(f"the input is {given}.", "Pass a floating-point tensor, such as `x.float()`.", self)
+            remedy = "Pass a floating-point tensor, such as `x.float()`. In a pair, the input comes before the label."
+            raise ConfigError(f"the input is {given}.", remedy, self)
         self.__dict__["_input_shape"] = exact(x).shape
         return QuantTensor(exact(x), x.grid) if isinstance(x, QuantTensor) else x.to(wide_dtype(x.dtype))
 

@@ -10,7 +10,7 @@ from core._options import require, strict_keywords
 from core.errors import CalibrationError, grouped_warnings, some_of, warn
 from core.graph.batches import Calls
 from core.graph.inputs import Inputs, unwrap
-from core.graph.losses import find_losses
+from core.graph.losses import LEAST_SAMPLES, find_losses
 from core.graph.sites.examples import Ranges, remember_inputs, widen
 from core.ptq.batches import Batches, checked, progress_bar, running
 from core.ptq.headroom import Headroom
@@ -50,9 +50,9 @@ def calibrate(
     groups = distributed.groups_within(wrapped) if across_ranks else []
     with distributed.resharding(model), transaction(model), distributed.resharding(model):
         calls = Calls(model, batches)
-        first = set_scales(model, checked(model, calls), rule, progress, calls.count, groups)
+        head = set_scales(model, checked(model, calls), rule, progress, calls.count, groups)
         if not (distributed.is_distributed() and any(map(distributed.groups_of, wrapped.modules()))):
-            warn_of_losses(model, first)
+            warn_of_losses(model, head)
 
 
 def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
@@ -63,9 +63,9 @@ def checked_rule(scale: Any, verb: str) -> ScaleRule | None:
 
 def set_scales(
     model: nn.Module, stream: Batches, rule: ScaleRule | None, progress: bool, count: int | None, groups: Any = ()
-) -> Inputs:
-    """Returns the first call."""
-    first: Inputs | None = None
+) -> list[Inputs]:
+    """Returns the first few calls."""
+    head: list[Inputs] = []
     ranges: Ranges = {}
     with (
         progress_bar(stream, "Calibrating", "batch", progress, count) as bar,
@@ -76,9 +76,10 @@ def set_scales(
         for index, inputs in enumerate(bar):
             with running(model, inputs, index):
                 inputs.cloned().call(model)
-            first = first or inputs.cloned()
+            if sum(each.batch_size for each in head) < LEAST_SAMPLES:
+                head.append(inputs.cloned())
             widen(ranges, inputs)
-    assert first is not None
+    first = head[0]
     remember_inputs(model, first, ranges)
     try:  # layers remember their last input's grid, which was one batch's own until now
         first.take(min(first.batch_size, 2)).cloned().call(model)
@@ -88,12 +89,12 @@ def set_scales(
     if unreached:
         remedy = "If they serve optional arguments of `forward`, pass the batches as dicts."
         warn(f"no data reached {some_of(unreached)}, so they are still not calibrated.", remedy, type(model).__name__)
-    return first
+    return head
 
 
-def warn_of_losses(model: nn.Module, inputs: Inputs) -> None:
+def warn_of_losses(model: nn.Module, calls: list[Inputs]) -> None:
     with grouped_warnings():
-        for loss in find_losses(model, inputs, is_real_data=True):
+        for loss in find_losses(model, calls, is_real_data=True):
             warn(loss.cause, loss.remedy, loss.layer)
 
 

@@ -59,7 +59,7 @@ def optimize(
                 equalize_regions(model, kept, progress)
         set_scales(model, itertools.chain(kept, rest), rule or Headroom(), progress, count)
         _by_layer(model, kept, cache_bytes, progress, weights=True, biases=True)
-        warn_of_losses(model, kept[0])
+        warn_of_losses(model, kept)
 
 
 @strict_keywords

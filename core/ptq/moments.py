@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core._torch import Conv, comes_from, conv_pads
+from core._torch import Conv, comes_from, conv_forward, conv_pads
 from core.kernels import wide_dtype
 from core.nn.weighted import WeightedLayer
 
@@ -83,15 +83,18 @@ class Moments:
 
 def explains(layer: WeightedLayer, x: Tensor) -> bool:
     """Whether `input_rows` times the weight gives the layer's results. In any order, they have the same norm."""
-    if comes_from(layer.apply_weight, "core") or isinstance(layer, Conv):
+    if comes_from(layer.apply_weight, "core"):
         return True
     weight = layer.weight.to(x.dtype)
+    no_bias = None if layer.bias is None else torch.zeros_like(layer.bias, dtype=x.dtype)
+    size = layer.apply_weight(x, layer.weight_by_output(weight), no_bias).norm()
+    if isinstance(layer, Conv):  # its rows are the patches of torch's own convolution
+        return layer.transposed or bool(conv_forward(layer)(x, weight, None).norm().isclose(size, 1e-3))
     grouped, rows = by_group(layer, weight), layer.input_rows(x)
     if rows.shape[1:] != (len(grouped) * grouped.shape[2],):
         return False
     products = rows.reshape(len(rows), len(grouped), -1).transpose(0, 1) @ grouped.mT
-    no_bias = None if layer.bias is None else torch.zeros_like(layer.bias, dtype=x.dtype)
-    return bool(products.norm().isclose(layer.apply_weight(x, layer.weight_by_output(weight), no_bias).norm(), 1e-3))
+    return bool(products.norm().isclose(size, 1e-3))
 
 
 def by_group(layer: WeightedLayer, like_weight: Tensor) -> Tensor:

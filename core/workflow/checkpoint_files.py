@@ -1,6 +1,7 @@
 """Reads a checkpoint from a file, or from the shards that an index lists. It runs no code from them."""
 
 import contextlib
+import glob
 import json
 import os
 import pickle
@@ -19,7 +20,11 @@ _IN_A_FOLDER = (
     "model.safetensors",
     "*.bin.index.json",
     "pytorch_model.bin",
+    "*-00001-of-*.safetensors",
     "*.safetensors",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
 )
 _SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
 
@@ -27,7 +32,7 @@ _SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
 def read_checkpoint(name: str, aliases: dict[str, str], whole: bool) -> Any:
     """`aliases` gets the further names of shared tensors, which safetensors stores once.
 
-    With `whole`, one shard stands for all those in its index.
+    With `whole`, one shard stands for all of them.
     """
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
@@ -37,15 +42,20 @@ def read_checkpoint(name: str, aliases: dict[str, str], whole: bool) -> Any:
         path = index
     if not os.path.isfile(path):
         raise ConfigError("there is no such file.", "Pass the path of a checkpoint.", str(path))
-    if not path.name.endswith(".json"):
+    if path.name.endswith(".json"):
+        shards = _shards(path)
+    elif whole and _SHARD.search(path.name):
+        stem, _, rest = path.name.rpartition("-of-")
+        shards = sorted(path.parent.glob(f"{glob.escape(stem.rpartition('-')[0])}-*-of-{glob.escape(rest)}"))
+    else:
         return _read(path, aliases)
-    return {key: value for shard in _shards(path) for key, value in _read(shard, aliases).items()}
+    return {key: value for shard in shards for key, value in _read(shard, aliases).items()}
 
 
 def _in_folder(folder: Path) -> Path:
     found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
     if len(found) != 1:
-        cause = f"it is a folder with {'several checkpoints and no index' if found else 'no safetensors file'} in it."
+        cause = f"it is a folder with {'several checkpoints and no index' if found else 'no checkpoint'} in it."
         raise ConfigError(cause, "Pass the path of the checkpoint's file, or of its `.index.json`.", str(folder))
     return found[0]
 

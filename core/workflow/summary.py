@@ -137,13 +137,16 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
 
 def products_of(site: Site, samples: int) -> int:
     """The multiplications by weights, for one sample."""
-    layer, (before, after) = site.layer, (next(iter(site.input_shapes), None), site.output_shape)
-    if before is None or after is None or not isinstance(layer, QuantLayer | nn.Linear | Conv):
+    layer: Any = site.layer
+    before, after = next(iter(site.input_shapes), None), site.output_shape
+    if before is None or after is None:
         return 0
-    if isinstance(layer, QuantLayer):
-        count = layer.count_products(before, after)
-    else:
+    if getattr(type(layer), "count_products", QuantLayer.count_products) is not QuantLayer.count_products:
+        count: int = layer.count_products(before, after)
+    elif isinstance(layer, nn.Linear | Conv):
         count = (before if getattr(layer, "transposed", False) else after).numel() * layer.weight.shape[1:].numel()
+    else:
+        return 0
     is_batch = site.constants[0] is None and len(after) >= getattr(getattr(layer, "weight", None), "ndim", 2)
     return count // samples if is_batch else count
 

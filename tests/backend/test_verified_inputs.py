@@ -69,6 +69,8 @@ UNSTABLE = {
     "LogSigmoid": nn.LogSigmoid(),
     "logaddexp": lambda x: torch.logaddexp(x, x.flip(1) - 3),
     "logaddexp2": lambda x: x.logaddexp2(x / 2),
+    "cross entropy": lambda x: F.binary_cross_entropy_with_logits(x, torch.ones_like(x) / 4, reduction="none"),
+    "attention without heads": lambda x: F.scaled_dot_product_attention(*[x.clamp(-2, 2)] * 3),
     "logcumsumexp": lambda x: x.logcumsumexp(1),
 }
 
@@ -97,6 +99,8 @@ SIZE = 48
 BRANCHES = {
     "len": lambda x: len(x) == 64,
     "global": lambda x: len(x) == SIZE,
+    "product": lambda x: len(x) == 2 * SIZE,
+    "flattened": lambda x: len(x.flatten()) == 1200,
     "int": lambda x: int(x.shape[0]) == 100,
     "set": lambda x: x.size(0) in {24, 96},
 }

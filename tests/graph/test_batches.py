@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import core
 from core.nn import QuantLinear
@@ -33,6 +33,14 @@ class Stream(IterableDataset):
         return iter(self.items)
 
 
+class Endless(Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] if index < len(X) else X[0] * 100
+
+
 def read_only(array):
     array.flags.writeable = False
     return array
@@ -46,6 +54,8 @@ FORMS = {
     "tuple of batches": lambda: X.split(32),
     "generator": lambda: (x for x in X.split(32)),
     "dataset": lambda: TensorDataset(X, Y),
+    "dataset that only its length ends": Endless,
+    "pair with real targets": lambda: [X, X[:, :2]],
     "subset": lambda: Subset(TensorDataset(X), range(70)),
     "loader": lambda: DataLoader(TensorDataset(X, Y), 16),
     "stream of samples": lambda: Stream(X),
@@ -92,6 +102,7 @@ def test_each_form_gives_the_same_scale(form, models):
         ([[{"x": X[0]}, {"x": X[1]}]], "list of dicts"),
         ([{"x": [[1.0] * 6, [1.0] * 5]}], "different lengths"),
         ([X[:, :5]], r"\(70, 5\)"),
+        ([FORMS["loader"]()], "a whole DataLoader"),
         (iter(()), "used up"),
         ([X, X * torch.nan], "NaN"),
     ],

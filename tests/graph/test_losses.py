@@ -107,3 +107,26 @@ def test_a_checkpoint_with_a_shared_scale_keeps_it():
     assert fresh.cat.input_quant is None
     core.load_checkpoint(fresh, trained.state_dict())
     assert torch.equal(fresh(x), trained(x))
+
+
+def test_a_pooled_head_on_large_images_that_come_one_by_one():
+    model, x = nn.Sequential(nn.AdaptiveAvgPool2d(1), Detector()).eval(), torch.randn(8, 3, 128, 128)
+    quantized = core.quantize(model, "finn", x[:1], check=False)
+    with pytest.warns(UserWarning, match=r"cat\.input_quant"):
+        core.calibrate(quantized, x.split(1), progress=False)
+
+
+def test_rows_of_a_weight_that_round_to_zero_are_named():
+    model, x = QuantLinear(3, 6, bias=False, weight_quant=Int(8)), torch.randn(32, 3)
+    model.weight.data[:4] *= 640
+    with pytest.warns(UserWarning, match=r"(?s)weight_quant: .*rounds to zero.*per_channel=True"):
+        core.calibrate(model, [x], progress=False)
+    model.weight_quant = Int(8, per_channel=True)
+    core.calibrate(model, [x], progress=False)
+
+
+def test_values_that_crowd_round_an_offset_are_named():
+    model, x = QuantLinear(4, 2, bias=False, input_quant=Int(8), weight_quant=None), 1013 + torch.randn(64, 4)
+    model.weight.data -= model.weight.data.mean(1, keepdim=True)
+    with pytest.warns(UserWarning, match=r"(?s)input_quant: .*of its codes.*Subtract the mean"):
+        core.calibrate(model, [x], progress=False)

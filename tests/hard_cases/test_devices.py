@@ -56,3 +56,11 @@ def test_rounded_products_change_no_code(device, request):
     assert torch.equal(run_with(rounding), wanted)
     assert seen == ["ieee"]  # for a processor that cannot round
     assert [each.fp32_precision for each in switches] == [rounding] * 2
+
+
+def test_a_switch_that_followed_the_general_one_still_does(request):
+    request.addfinalizer(functools.partial(setattr, torch.backends, "fp32_precision", torch.backends.fp32_precision))
+    torch.backends.fp32_precision = "tf32"
+    qnn.QuantLinear(4, 4)(torch.randn(2, 4))
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"

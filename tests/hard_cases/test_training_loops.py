@@ -125,3 +125,21 @@ def test_lightning(precision, tmp_path):
     (logits,) = run_file(core.export(reloaded, "standard").model, x)
     torch.testing.assert_close(logits, task.net.eval()(x), rtol=0, atol=0.05)
     assert (logits.argmax(1) == x[:, :4].argmax(1)).float().mean() > 0.9
+
+
+class Pooling(nn.Module):
+    def __init__(self, result):
+        super().__init__()
+        self.fc, self.result = nn.Linear(4, 3), result
+
+    def forward(self, x, mask=None, y=None):
+        logits = (self.fc(x) if mask is None else self.fc(x) * mask[..., None]).sum(1)
+        return logits if y is None else self.result(F.cross_entropy(logits, y), logits)
+
+
+@pytest.mark.parametrize("result", [None, lambda loss, logits: (loss, logits), lambda loss, logits: loss])
+def test_an_optional_mask_stays_an_input_of_the_file(result):
+    inputs = torch.randn(8, 5, 4), (torch.rand(8, 5) > 0.5).float()
+    batch = (*inputs, torch.arange(8) % 3) if result else inputs
+    core.calibrate(model := core.quantize(Pooling(result).eval(), "standard", batch), [batch], progress=False)
+    torch.testing.assert_close(run_file(core.export(model, "standard").model, *inputs)[0], model(*inputs))

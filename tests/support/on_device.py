@@ -21,6 +21,8 @@ from core import nn as qnn
 from core.kernels import precision
 from core.quant import MSE, Binary, Int, IntBias, LearnedBits, Percentile
 
+TABLES = {}  # tensors that no model holds
+
 
 class NamesItsDevice(nn.Module):
     """With plain tensor attributes, `self.device`, and tensors made where the input or the weights are."""
@@ -28,11 +30,16 @@ class NamesItsDevice(nn.Module):
     def __init__(self, device):
         super().__init__()
         self.device, self.mean, self.tables = device, torch.rand(1, 2, 1, 1).to(device), [torch.rand(4).to(device)]
+        TABLES.setdefault(device.type, torch.rand(4).to(device))
         self.conv, self.fc = nn.Conv2d(2, 4, 3), nn.Linear(4, 3)
 
     def forward(self, x):
         x = self.conv(x.to(self.device) - self.mean).relu().mean((2, 3))
-        x = x * self.tables[0] + torch.arange(4, device=self.device) + torch.ones(4, device=x.device)
+        x = (
+            x * self.tables[0] * TABLES[self.device.type]
+            + torch.arange(4, device=self.device)
+            + torch.ones(4, device=x.device)
+        )
         return self.fc(x + torch.ones(4).to(self.fc.weight.device))
 
 

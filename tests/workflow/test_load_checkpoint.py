@@ -33,6 +33,9 @@ LAYOUTS = {
     "beside a loss": lambda s: {"state_dict": under("model.", s) | {"loss.weight": torch.ones(2)}, "epoch": 3},
     "any attribute": lambda s: {"state_dict": under("_orig_mod.backbone.net.", s)},
     "averaged": lambda s: under("module.", s) | {"n_averaged": torch.tensor(3)},
+    "no dot": lambda s: under("ema_", s),
+    "a compiled part": lambda s: {key.replace("0.", "0._orig_mod.", 1): x for key, x in s.items()},
+    "beside the epoch": lambda s: s | {"epoch": 3},
     "any key": lambda s: {"run": {"generator": s, "optimizer": {"state": {0: {}}, "param_groups": []}}},
     "beside another shape": lambda s: {"student": s, "teacher": {key: x.new_ones(9) for key, x in s.items()}},
 }
@@ -63,6 +66,7 @@ def test_shards_under_the_home_folder(state, tmp_path, monkeypatch):
     files = {key: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, key in enumerate(state)}
     for name in set(files.values()):
         save_file({key: state[key] for key in state if files[key] == name}, tmp_path / name)
+    assert_loads("~", state)  # with no index
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     for path in ("~", "~/model.safetensors.index.json", "~/model-00001-of-00002.safetensors"):
         assert_loads(path, state)

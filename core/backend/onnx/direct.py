@@ -141,8 +141,9 @@ class _Writer:
         name, tensors = function_name(function), [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
         _require(all(x.dtype == torch.float32 for x in (*tensors, call.result)))  # so that none is promoted
         if name in _ELEMENTWISE:
-            _require(len(args) == len(tensors) == (2 if len(name) == 3 else 1) and not any(kwargs.values()))
+            _require(len(args) == len(tensors) == (2 if len(name) == 3 else 1) and kwargs in ({}, {"inplace": False}))
             return name, self._node(_ELEMENTWISE[name], tensors)
+        _require(not kwargs or name not in ("permute", "reshape", "view"))
         if function in _RESHAPES:
             given: Any = leaves(args[1:]) if name != "flatten" and len(leaves(args[1:])) == len(shape) else shape
             shape = [-1 if asked == -1 else size for asked, size in zip(given, shape, strict=True)]

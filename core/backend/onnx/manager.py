@@ -34,6 +34,8 @@ _NAMED_PASSES = {
     "extract_constant_to_initializer": lambda: common.LiftConstantsToInitializersPass(True, size_limit=0),
     "eliminate_unused_initializer": common.RemoveUnusedNodesPass,
 }
+# The first data type of each IR version: FLOAT8E4M3FN, UINT4, FLOAT4E2M1, FLOAT8E8M0 and UINT2.
+_TYPES_SINCE = ((17, 9), (21, 10), (23, 11), (24, 12), (25, 13))
 _RESERVED = {"dynamo": "Leave it out.", "f": "Use `path`.", "args": "Use `example`.", "kwargs": "Use `example`."}
 _RESERVED |= dict.fromkeys(("dynamic_axes", "dynamic_shapes"), "Only the batch can vary; use `dynamic_batch`.")
 _RESERVED |= dict.fromkeys(
@@ -183,4 +185,10 @@ class ONNXBaseManager(BaseManager):
 
 
 def _least_ir_version(model: onnx.ModelProto) -> int:
-    return int(onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
+    """A custom operator can take types that are newer than the opset."""
+    graph = model.graph
+    tensors = [*graph.initializer, *(each.t for node in graph.node for each in node.attribute)]
+    types = {x.data_type for x in tensors}
+    types |= {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output, *graph.value_info)}
+    needed = [version for first, version in _TYPES_SINCE if max(types, default=0) >= first]
+    return max([int(onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)), *needed])

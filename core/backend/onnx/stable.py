@@ -37,10 +37,22 @@ def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
     return input
 
 
+def _binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Any = None, reduction: str = "mean", pos_weight: Any = None, **older: Any
+) -> Tensor:
+    if any(each is not None for each in older.values()):  # `size_average` and `reduce`, which torch deprecates
+        return F.binary_cross_entropy_with_logits(input, target, weight, pos_weight=pos_weight, **older)
+    positive = target if pos_weight is None else target * pos_weight
+    loss = -(positive * _logsigmoid(input) + (1 - target) * _logsigmoid(-input)) * (1 if weight is None else weight)
+    return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
+
+
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     """A query that may see no key gives zeros."""
+    if query.dim() == 3 and not kwargs.get("enable_gqa"):  # the exporter needs a dimension for the heads
+        return _attention(query[None], key[None], value[None], attn_mask, *args, **kwargs)[0]
     if attn_mask is None:
         return F.scaled_dot_product_attention(query, key, value, None, *args, **kwargs)
     if attn_mask.dtype == torch.bool:
@@ -51,6 +63,7 @@ def _attention(
 
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
+    "binary_cross_entropy_with_logits": _binary_cross_entropy,
     "logsigmoid": _logsigmoid,
     "logaddexp": _logaddexp,
     "logaddexp2": _logaddexp2,

@@ -38,10 +38,11 @@ def traced_origin() -> dict[str, str]:
     return {} if origins is None else dict(origins.get(frame.f_lineno, {}))
 
 
-def numbers_nearby(takes_plain_size: bool) -> set[int]:
+def numbers_nearby(takes_plain_size: bool, per_sample: int = 1) -> set[int]:
     """The whole numbers that the running function of the model names, if it may compare a plain size with them.
 
-    A size that is read from a shape leaves a guard, unless `int` unwraps it or a set is searched for it.
+    A size that is read from a shape leaves a guard, unless `int` unwraps it or a set is searched for it. The size may
+    be `per_sample` times the batch size.
     """
     frame = _model_frame()
     if frame is None:
@@ -53,7 +54,10 @@ def numbers_nearby(takes_plain_size: bool) -> set[int]:
     for _ in range(2):  # as in `self.config.batch_size`
         values += [vars(x).get(name) for x in values if hasattr(x, "__dict__") for name in code.co_names]
     values += [item for x in values if type(x) in (tuple, list, set, frozenset, dict) and len(x) < 16 for item in x]
-    return {x for x in values if type(x) is int and 3 < x <= 1 << 20}
+    named = {x for x in values if type(x) is int and x > 1}
+    named |= {x * factor for x in named for factor in named if factor <= 4}
+    named |= {x // per_sample for x in named if not x % per_sample}
+    return {x for x in named if 3 < x <= 1 << 20}
 
 
 def _model_frame() -> FrameType | None:

@@ -56,6 +56,7 @@ class Recorder(TorchFunctionMode):
         self.scope: list[str] = []  # the paths of the modules that are running
         self.in_hook = self.reads_sizes = False
         self.suspect_sizes: set[int] = set()
+        self._batch_size = 1
         self.marks: dict[str, fx.Node] = {}
         self._root = type(model).__name__
         self._paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
@@ -76,6 +77,8 @@ class Recorder(TorchFunctionMode):
 
     def input(self, name: str, tensor: Tensor) -> None:
         node = annotate(self.graph.placeholder("input"), name=name)
+        if not self._varying and tensor.dim():
+            self._batch_size = max(len(tensor), 1)
         self._varying.add(node)
         self._bind(tensor, node)
 
@@ -105,7 +108,9 @@ class Recorder(TorchFunctionMode):
             cause = f"`{name}` takes a tensor's values into Python, and a graph cannot record what they decide there"
             raise self.error(cause, "Keep the computation in tensors, for example with `torch.where`.")
         if name in (*_SIZES, "__len__") and node_args[0].op != "get_attr":
-            self.suspect_sizes |= numbers_nearby(name == "__len__") | (_USUAL_BATCHES if name == "__len__" else set())
+            per_sample = max(result // self._batch_size, 1) if name == "__len__" else 1
+            self.suspect_sizes |= numbers_nearby(name == "__len__", per_sample)
+            self.suspect_sizes |= _USUAL_BATCHES if name == "__len__" else set()
         if name in _SIZES and node_args[0].op != "get_attr":
             return self._sizes(result, function, node_args, node_kwargs)
         node_kwargs.pop("out", None)

@@ -24,7 +24,7 @@ _GUARDED_SIZES = (*range(1, 1025), *[2**power + odd for power in range(11, 25) f
 Dims = Collection[tuple[int, int]]
 _SIZES = (2, 3, 1)  # at which a trace is replayed
 LARGE_SIZE = 10_007
-_MOST_SUSPECTS = 16
+_MOST_SUSPECTS = 24
 _PLAIN_PYTHON = "`forward` branches on the batch size, loops over the batch or hands its size to plain Python"
 
 

@@ -135,13 +135,14 @@ def layer_tensors(site: Site) -> dict[str, Any]:
     if site._held is not None:
         return site._held
     stated = layer.quant_constants(next(iter(site.input_grids), None)) if isinstance(layer, QuantLayer) else None
-    if stated is not None:
-        return dict(stated)
-    found = {name: x for name in ("weight", "bias") if isinstance(x := getattr(layer, name, None), Tensor)}
-    # A layer that does not say may call its quantizers in any way, so they are watched.
+    own = {name: x for name in ("weight", "bias") if isinstance(x := getattr(layer, name, None), Tensor)}
+    found: dict[str, Any] = own if stated is None else dict(stated)
+    # A layer may call a quantizer of which it says nothing in any way, so that one is watched.
     slots = getattr(layer, "quantizer_slots", ("weight_quant", "bias_quant"))
     names = [slot.removesuffix("_quant") for slot in slots if isinstance(getattr(layer, slot, None), Quantizer)]
     names = [name for name in names if name in ("weight", "bias") or isinstance(getattr(layer, name, None), Tensor)]
+    if stated is not None:
+        names = [name for name in names if name not in (*stated, "weight", "bias")]
     with contextlib.ExitStack() as hooks:
         for name in names:
             note = functools.partial(lambda name, _, __, result: found.update({name: result}), name)

@@ -1,5 +1,7 @@
-"""Lets a recording run without the optional arguments that no layer's weights meet, such as the labels for a loss."""
+"""Lets a recording run without the optional arguments that serve only a loss, such as labels."""
 
+import itertools
+import re
 from typing import Any
 
 import attrs
@@ -21,17 +23,8 @@ from core.tensor.nesting import map_leaves
 def with_optional_arguments(program: Program, trials: Trials) -> Program:
     """A program that also equals the model without those arguments, or else `program` itself."""
     example = program.example
-    given, parameters = example.tree.join(example.tensors), example.signature.parameters
-    inputs = dict(zip(example.tree.names, input_nodes(program.graph), strict=True))
-
-    def is_optional(name: str) -> bool:
-        if not isinstance(given[name], Tensor) or name not in parameters or parameters[name].default is not None:
-            return False
-        layers = [notes(node).layer for node in dependents([inputs[name]]) if node.op == "call_module"]
-        return all(next(layer.parameters(), None) is None for layer in layers)
-
-    names = tuple(filter(is_optional, given))
-    if not names or len(names) == len(inputs):
+    names = _labels(program, trials)
+    if not names or len(names) == len(example.tensors):
         return program
     without = example.without(names)
     try:
@@ -45,6 +38,40 @@ def with_optional_arguments(program: Program, trials: Trials) -> Program:
     larger = scrambled(without.take(without.batch_size + 1))
     holds = trials.outcomes(joined, example, without) == {Outcome.EQUAL}
     return joined if holds and trials.compare(joined, larger) is not Outcome.DIFFERS else program
+
+
+def _labels(program: Program, trials: Trials) -> tuple[str, ...]:
+    """The arguments that default to None and reach no weights, if they are named as labels or only add a scalar.
+
+    An optional mask is not among them. It changes the results, so the file must take it.
+    """
+    example = program.example
+    given, parameters = example.tree.join(example.tensors), example.signature.parameters
+
+    def is_candidate(name: str) -> bool:
+        if not isinstance(given[name], Tensor) or name not in parameters or parameters[name].default is not None:
+            return False
+        layers = [notes(node).layer for node in _reached(program, name) if node.op == "call_module"]
+        return all(next(layer.parameters(), None) is None for layer in layers)
+
+    def feeds_only_scalars(name: str) -> bool:
+        others = [each for each in candidates if each != name]
+        try:
+            alone = trials.record(example.without(others)) if others else program
+        except TraceError:
+            alone = program
+        (output,) = alone.graph.find_nodes(op="output")
+        parts = [x.all_input_nodes if x.target is runtime.rebuild else [x] for x in output.all_input_nodes]
+        return len(_reached(alone, name).intersection(itertools.chain(*parts))) <= trials.scalars(alone.example)
+
+    candidates = list(filter(is_candidate, given))
+    named = [name for name in candidates if re.search("label|target", name) and "mask" not in name]
+    names = tuple(name for name in candidates if name in named or feeds_only_scalars(name))
+    return names if named or (names and trials.scalars(example.without(names)) < trials.scalars(example)) else ()
+
+
+def _reached(program: Program, name: str) -> set[fx.Node]:
+    return dependents(node for node in input_nodes(program.graph) if notes(node).name == name)
 
 
 def _joined(main: fx.Graph, other: fx.Graph, names: tuple[str, ...]) -> fx.Graph | None:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from core._torch import BatchNorm, storage_id
+from core._torch import BatchNorm, set_grad_enabled, storage_id
 from core.graph import runtime, wrappers
 from core.graph.notes import notes
 from core.graph.objects import Opaque, contents, template_of
@@ -71,7 +71,7 @@ class TrainingRecorder(Recorder):
 
     def _record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = function_name(function)
-        if function is mark or name == "_set_grad_enabled":
+        if function is mark or function is set_grad_enabled:
             return None if function is mark else function(*args, **kwargs)
         self._require_torch_randomness()
         if frame := self._functions.frame():

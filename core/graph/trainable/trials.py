@@ -70,6 +70,12 @@ class Trials:
         module = assemble(program, skeleton(self.model))
         return {self._compare(module, inputs, mode) for inputs in cases for mode in self.modes}
 
+    def scalars(self, inputs: Inputs) -> int:
+        """How many of the model's results are single numbers, as losses are. 0 if it fails."""
+        with contextlib.suppress(Exception), self._fresh(self.model, self.modes[-1]):
+            return sum(isinstance(x, Tensor) and not x.dim() for x in contents(inputs.cloned().call(self.model)))
+        return 0
+
     def numbers(self) -> dict[tuple[nn.Module, str], Any]:
         """The plain numbers that the model's modules hold."""
         items = ((module, *item) for module in self.model.modules() for item in vars(module).items())

@@ -87,3 +87,21 @@ def test_a_target_without_external_data_refuses_before_any_work(target):
     for verb in (core.quantize, core.export):
         with pytest.raises(core.UnsupportedError, match=r"2\.4 GB"):
             verb(model, target, x)
+
+
+def test_a_newer_type_raises_the_ir_version(model):
+    def add_int4(file):
+        file.graph.initializer.append(onnx.helper.make_tensor("table", onnx.TensorProto.INT4, [2], [1, -2]))
+
+    vendor = type("Vendor", (StdONNXManager,), {"name": "vendor", "model_transforms": (add_int4,)})
+    assert core.export(model, vendor).model.ir_version == 10
+
+
+@pytest.mark.parametrize("function", [lambda x: x.permute(dims=(1, 0)), lambda x: torch.add(x, x.relu(), alpha=0)])
+def test_keywords_reach_the_file(function):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return function(self[0](x))
+
+    model, x = Net(QuantLinear(4, 4)), torch.randn(4, 4)
+    torch.testing.assert_close(run_file(core.export(model, "standard", x).model, x)[0], model(x))
