@@ -21,10 +21,10 @@ from core.ptq.batches import Batches, checked, first_calls, progress_bar, size_o
 from core.ptq.calibration import checked_rule, set_scales, warn_of_losses
 from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import Feed, changeable, feed_for
-from core.ptq.gptq import choose_weights
 from core.ptq.headroom import Headroom
 from core.ptq.moments import Moments, explains
 from core.ptq.transaction import transaction
+from core.ptq.weight_rounding import choose_weights
 from core.quant import Quantizer, distributed
 from core.quant.base import not_calibrated
 from core.quant.scale_rules import ScaleRule
