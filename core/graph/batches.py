@@ -123,7 +123,7 @@ class Calls:
             return False
         if first.ndim != second.ndim or _is_float(first) != _is_float(second):
             return True
-        return first.shape != second.shape and not self._runs(self._call_of(second))
+        return isinstance(data, tuple) and first.shape != second.shape and not self._runs(self._call_of(second))
 
     def _holds_samples(self, dataset: Any) -> bool:
         """Indexed items are single samples if the model runs on them so, and a stream's are batches if it does so."""

@@ -55,7 +55,7 @@ FORMS = {
     "generator": lambda: (x for x in X.split(32)),
     "dataset": lambda: TensorDataset(X, Y),
     "dataset that only its length ends": Endless,
-    "pair with real targets": lambda: [X, X[:, :2]],
+    "pair with real targets": lambda: (X, X[:, :2]),
     "subset": lambda: Subset(TensorDataset(X), range(70)),
     "loader": lambda: DataLoader(TensorDataset(X, Y), 16),
     "stream of samples": lambda: Stream(X),

@@ -17,7 +17,7 @@ from core import ptq
 from core.nn import QuantConv2d, QuantIdentity, QuantLinear, QuantReLU
 from core.quant import MSE, Binary, Int, Learned, MinMax, Percentile, Quantizer, Ternary
 
-lattice = importlib.import_module("core.ptq.gptq")  # `ptq.gptq` is the function
+lattice = importlib.import_module("core.ptq.weight_rounding")  # `ptq.gptq` is the function
 
 METHODS = [ptq.optimize, ptq.equalize, ptq.gptq, ptq.correct_bias]
 QUIET = {"progress": False}
