@@ -37,6 +37,7 @@ nav:
   - Targets:
       - Layers by target: layers-by-target.md
       - standard: targets/standard.md
+      - int8: targets/int8.md
       - finn: targets/finn.md
       - qonnx: targets/qonnx.md
       - hls4ml: targets/hls4ml.md

@@ -34,8 +34,11 @@ def session_options() -> SessionOptions:
 
 
 def export_float(model: nn.Module, image: Tensor, path: Path) -> Path:
-    """One file, weights included, for batches of one image."""
-    torch.onnx.export(model, (image,), path, input_names=["input"], external_data=False, verbose=False)
+    """One file, weights included, for batches of one image or, given several, of any size."""
+    shapes = ({0: "batch"},) if len(image) > 1 else None
+    torch.onnx.export(
+        model, (image,), path, input_names=["input"], dynamic_shapes=shapes, external_data=False, verbose=False
+    )
     return path
 
 
@@ -45,21 +48,21 @@ def logits_of(path: Path, images: Tensor) -> Tensor:
 
 
 def profile(paths: Mapping[str, Path], image: Tensor) -> dict[str, Profile]:
-    latencies = _latencies(paths, image)
+    seconds = latencies(paths, image)
     return {
-        name: Profile(path.stat().st_size, _integer_convolutions(path), _operators(path)["Conv"], latencies[name])
+        name: Profile(path.stat().st_size, _integer_convolutions(path), _operators(path)["Conv"], seconds[name])
         for name, path in paths.items()
     }
 
 
-def _latencies(paths: Mapping[str, Path], image: Tensor) -> dict[str, float]:
+def latencies(paths: Mapping[str, Path], image: Tensor, rounds: int = ROUNDS) -> dict[str, float]:
     """Median seconds. The files take turns, so that a change in the machine's load affects all alike."""
     options = session_options()
     # The threads of a session that has had its turn would otherwise spin, and slow the next one.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     sessions = {name: _session(path, options) for name, path in paths.items()}
     times: dict[str, list[float]] = {name: [] for name in paths}
-    for _ in range(WARM_UP_ROUNDS + ROUNDS):
+    for _ in range(WARM_UP_ROUNDS + rounds):
         for name, session in sessions.items():
             feed = _feed(session, image)
             start = time.perf_counter()

@@ -52,3 +52,11 @@ def quantize(float_file: Path, images: Tensor, path: Path) -> Quantized:
         )
         seconds = time.process_time() - start
     return Quantized(path, seconds, "Measured on the file. Timed from the float ONNX file.")
+
+
+def quantize_for_speed(float_file: Path, images: Tensor, path: Path) -> None:
+    """Its quickest form: uint8 activations, and int8 weights for each channel. Those saturate without VNNI."""
+    prepared = path.with_suffix(".prepared.onnx")
+    quant_pre_process(float_file, prepared)
+    types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QInt8}
+    quantize_static(prepared, path, _Reader(images), quant_format=QuantFormat.QDQ, per_channel=True, **types)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from core.ptq import calibrate
     from core.workflow.bit_loss import BitWidthLoss
     from core.workflow.check import check
+    from core.workflow.compare import compare
     from core.workflow.export import export
     from core.workflow.load_checkpoint import load_checkpoint
     from core.workflow.quantize import quantize
@@ -53,6 +54,7 @@ __all__ = [
     "backend",
     "calibrate",
     "check",
+    "compare",
     "export",
     "function",
     "graph",

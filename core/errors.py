@@ -87,12 +87,12 @@ def some_of(names: Iterable[str]) -> str:
 
 
 @contextlib.contextmanager
-def grouped_warnings() -> Iterator[None]:
+def grouped_warnings() -> Iterator[dict[str, dict[str, str]]]:
     """Warnings that share a remedy come once, at the end, in the words of the first and with a count of the layers."""
     held: dict[str, dict[str, str]] = {}
     token = _held.set(held)
     try:
-        yield
+        yield held
     finally:
         _held.reset(token)
     for remedy, causes in held.items():

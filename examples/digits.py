@@ -1,6 +1,7 @@
 """Trains a 4-bit CNN on scikit-learn's handwritten digits, exports it, and runs the file in ONNX Runtime."""
 
 import argparse
+import copy
 import sys
 import time
 
@@ -64,6 +65,15 @@ def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
     model.eval()
 
 
+def in_float(model: nn.Module) -> nn.Module:
+    """A copy without its quantizers."""
+    twin = copy.deepcopy(model)
+    for layer in twin:
+        for slot in list(dict(layer.named_children())):
+            setattr(layer, slot, None)
+    return twin
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", default="digits.onnx", help="where to write the file")
@@ -89,6 +99,8 @@ def main() -> int:
     print(f"  ONNX Runtime: {accuracies[1]:.2%}")
     print(f"  Logits that differ: {int((in_torch != in_runtime).sum())} of {in_torch.numel()}")
     print(artifact.verification)
+    print("Beside the same weights in float:")
+    print(core.compare(in_float(model), artifact, [test_images]))
     print(f"Wrote {options.output}, in {time.perf_counter() - start:.0f} s in all.")
     return 0 if min(accuracies) >= GOAL else 1
 

@@ -6,14 +6,18 @@ from core.backend.lowered import LoweredModel
 from core.backend.manager import BaseManager
 from core.backend.placeholders import placeholder
 from core.graph.sites.site import Site
+from core.nn.merge import QuantProduct
 from core.quant import Recipe
+from core.quant.arithmetic import Arithmetic
 from core.tensor.grid import sum_range
 from core.tensor.rules import torch_functions
 
 __all__ = [
+    "Arithmetic",
     "BaseHandler",
     "BaseManager",
     "LoweredModel",
+    "QuantProduct",
     "Recipe",
     "Site",
     "hookimpl",

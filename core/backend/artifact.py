@@ -80,6 +80,13 @@ class Artifact:
         runs = [self._run(batch.take(1, start, self._batched).tensors) for start in range(batch.batch_size)]
         return [torch.cat(parts) for parts in zip(*runs, strict=True)]
 
+    def _outputs_on(self, inputs: Inputs) -> list[Tensor]:
+        """The file's outputs for a batch of any size."""
+        runs = [(self._run_each if self._looped else self._run)(piece.tensors) for piece in self._fitted(inputs)]
+        if any(self._batched) or inputs.batch_size == self._example.inputs.batch_size:
+            return runs[0]
+        return [torch.cat(parts)[: inputs.batch_size] for parts in zip(*runs, strict=True)]
+
     def _inspect(self, tensors: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Tensor]:
         found = self._manager.inspect(self.model, tensors, keys)
         if found is None:
@@ -115,9 +122,12 @@ class Artifact:
 
     def _checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         lowered = self._lowered
-        for name, x, like, batched in zip(lowered.input_names, tensors, lowered.example, self._batched, strict=True):
-            if x.dtype != like.dtype or x.dim() != like.dim() or x.shape[batched:] != like.shape[batched:]:
-                shape = ", ".join(["batch"] * batched + [str(size) for size in like.shape[batched:]])
+        forms = zip(lowered.example, self._batched, lowered.free_sizes, strict=True)
+        for name, x, (like, batched, free) in zip(lowered.input_names, tensors, forms, strict=True):
+            sizes: dict[int, Any] = dict(enumerate(like.shape)) | free | ({0: "batch"} if batched else {})
+            fits = x.dim() == like.dim() and all(isinstance(n, str) or x.shape[dim] == n for dim, n in sizes.items())
+            if x.dtype != like.dtype or not fits:
+                shape = ", ".join(map(str, sizes.values()))
                 cause = f"the file takes ({shape}) of {like.dtype}, but got {tuple(x.shape)} of {x.dtype}."
                 raise ConfigError(cause, "Convert the input, or export with an example like it.", name)
         if self._looped and len({len(x) for x, batched in zip(tensors, self._batched, strict=True) if batched}) > 1:

@@ -13,6 +13,7 @@ from core.graph.inputs import unique
 from core.graph.notes import notes
 from core.graph.recording.execution import Values, arguments, evaluate, execute, output_nodes
 from core.graph.recording.trace import Trace
+from core.graph.sites.free_sizes import Axes
 from core.graph.sites.site import Site
 
 
@@ -26,10 +27,16 @@ class LoweredModel(nn.Module):
         output_names: The names of the outputs: their keys, else `output`, `output_0` and so on.
         output_sites: The site that gives each output; None for an input of the model or a constant.
         batched: For each input, whether its first dimension may have any size.
+        free_sizes: For each input, the names of its other dimensions that may, from `dynamic_axes`.
     """
 
     def __init__(
-        self, trace: Trace, sites: Mapping[fx.Node, Site], handlers: Mapping[fx.Node, BaseHandler], dynamic: bool
+        self,
+        trace: Trace,
+        sites: Mapping[fx.Node, Site],
+        handlers: Mapping[fx.Node, BaseHandler],
+        dynamic: bool,
+        free: Axes = (),
     ) -> None:
         super().__init__()
         self.handlers = tuple(handlers.values())
@@ -38,6 +45,7 @@ class LoweredModel(nn.Module):
         self.output_names = trace.outputs.names
         self.output_sites = tuple(sites.get(node) for node in output_nodes(trace.graph))
         self.batched = tuple(dynamic and flag for flag in trace.example.batched)
+        self.free_sizes = free or tuple(dict[int, str]() for _ in self.example)
         self._graph = trace.graph
         self._sites = sites
         self._handler_at = handlers
@@ -120,7 +128,7 @@ class Run:
     def _measured(self, node: fx.Node, values: Values) -> Any:
         """What a size is read from. An absorbed or encoded result need not have its site's shape."""
         site = self._lowered._sites.get(node)
-        if site is None or site.output_shape is None or any(self._lowered.batched):
+        if site is None or site.output_shape is None or any((*self._lowered.batched, *self._lowered.free_sizes)):
             return values[node]
         return torch.empty(site.output_shape, device="meta")
 

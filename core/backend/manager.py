@@ -15,9 +15,10 @@ from core.backend.lowered import LoweredModel
 from core.backend.pipeline import Pipeline
 from core.backend.report import Report
 from core.backend.steps import transformed
-from core.errors import ConfigError, PluginError
+from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, warn
 from core.graph.sites.site import Site
 from core.quant import Quantizer, Recipe
+from core.quant.arithmetic import Arithmetic
 
 
 class BaseManager(ABC):
@@ -31,7 +32,10 @@ class BaseManager(ABC):
         handlers: Its handler classes. Plugins can add more.
         model_transforms: Functions from what `write` gave to its replacement, in order. Plugins' ones run after them.
         recipe: How `core.quantize` prepares a float model for it. With None, that verb refuses the target.
+        arithmetic: What its integer kernels compute. `quantize` and `constrain` give it to a model's layers.
         dynamic_batch: Whether its files take any batch size. It is also an option of each export.
+        dynamic_axes: Further sizes that may vary, as for `torch.onnx.export`. A manager that can write such a file sets
+            it from its option of that name. The core then checks the model, and verifies the file, at other sizes.
         single_sample: Whether its files take one sample, whatever the example. The core loops over larger batches.
         max_weight_bytes: The most that the model's parameters may take in float32. A larger model is refused at once.
     """
@@ -41,7 +45,9 @@ class BaseManager(ABC):
     handlers: ClassVar[Sequence[type[BaseHandler]]] = ()
     model_transforms: ClassVar[Sequence[Any]] = ()
     recipe: ClassVar[Recipe | None] = None
+    arithmetic: ClassVar[Arithmetic | None] = None
     dynamic_batch: bool = False
+    dynamic_axes: Mapping[Any, Any] | None = None
     single_sample: ClassVar[bool] = False
     max_weight_bytes: ClassVar[int | None] = None
 
@@ -64,6 +70,10 @@ class BaseManager(ABC):
         It takes real values. It returns a tensor or an array of them for each of the lowered model's `output_names`,
         in the model's type.
         """
+
+    def executor_for_timing(self, model: Any) -> Callable[..., Any]:
+        """What `core.compare` times: `run`, unless that loads the file anew or sets options that users would not."""
+        return lambda *inputs: self.run(model, *inputs)
 
     def inspect(self, model: Any, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any] | None:
         """The values inside `model` at the sites with these keys, as far as they can be read, before any `decode`.
@@ -105,12 +115,17 @@ class BaseManager(ABC):
 
     @classmethod
     def constrain(cls, model: nn.Module, example: Any = None) -> None:
-        """Ties the model's scales together, in place, so that neither training nor calibration can make them illegal.
+        """Gives the model the target's `arithmetic`, and ties its scales so that they stay legal. It works in place.
 
         `core.quantize` does this itself. Call it on a model built by hand, and again after replacing a quantizer.
         """
         if cls.constraints is not BaseManager.constraints:
             Pipeline(cls()).constrain(model, example)
+        elif cls.arithmetic is not None:
+            try:
+                Pipeline(cls()).constrain(model, example)
+            except (ConfigError, TraceError, UnsupportedError) as error:  # the model is legal without it
+                warn(f"it does not get the target's arithmetic, since {error.cause}", error.remedy, error.layer)
 
     @classmethod
     def apply_model_transforms(cls, model: Any) -> Any:

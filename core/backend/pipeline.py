@@ -10,6 +10,7 @@ from torch import nn
 
 from core._files import PathLike, require_writable
 from core.backend.artifact import Artifact
+from core.backend.binding import bind
 from core.backend.lowered import LoweredModel, Structured
 from core.backend.matching import match_handlers
 from core.backend.registry import Registry
@@ -35,7 +36,8 @@ class Pipeline:
     def __init__(self, manager: Any) -> None:
         self.manager, self.registry = manager, Registry(type(manager))
 
-    def check(self, model: nn.Module, example: Any, rehearse: bool) -> Report:
+    def check(self, model: nn.Module, example: Any, rehearse: bool, binds: bool = False) -> Report:
+        """With `binds`, the same trace serves to give the model the target's arithmetic."""
         problems: list[Problem] = []
         if oversize := self.oversize(model):
             return Report(self.manager.name, oversize)
@@ -45,6 +47,8 @@ class Pipeline:
                 with discarding(copy):
                     prepared, lowered, report = self._lower(copy, found, provisional=True, replayed=rehearse)
                     problems += report.problems
+                    if binds:
+                        bind(model, list(prepared.sites.values()), self.manager.arithmetic)
                     if lowered is not None and rehearse:
                         problems += self._build(prepared, lowered, report, verify=True).report.problems
                         problems += at_extreme_widths(model, lambda twin: self._lower(twin, found, True, False)[2])
@@ -82,6 +86,7 @@ class Pipeline:
                 constraints = deepcopy(dict(self.manager.constraints(sites)), dict(own))
         for quantizer in own.values():
             quantizer.constraint = constraints.get(quantizer)
+        bind(unwrap(model), sites, self.manager.arithmetic)
 
     def jit_trace(self, model: nn.Module, example: Any) -> Any:
         with isolated(), warnings.catch_warnings():
@@ -113,11 +118,16 @@ class Pipeline:
     ) -> tuple[Prepared, LoweredModel | None, Report]:
         """The lowered model is None if the report holds an error."""
         prepared = self._prepare(copy, example, provisional, replayed)
+        if self.manager.dynamic_axes is not None:
+            options = self.manager.dynamic_axes, self.registry.handled_classes, self.manager.dynamic_batch
+            prepared = prepared.with_free_sizes(*options)
         handlers, problems = match_handlers(prepared, self.manager, self.registry)
         cautions = *self._shape_warnings(prepared), *self._debug_warnings(prepared)
         report = Report(self.manager.name, [*cautions, *problems])
         dynamic = self.manager.dynamic_batch and prepared.batch_obstacle is None
-        return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic) if report.ok else None, report
+        if not report.ok:
+            return prepared, None, report
+        return prepared, LoweredModel(prepared.trace, prepared.sites, handlers, dynamic, prepared.free.axes), report
 
     def _lower_or_raise(self, model: nn.Module, example: Any, may_share: bool) -> tuple[Prepared, LoweredModel, Report]:
         raise_errors(Report(self.manager.name, self.oversize(model)))
@@ -153,6 +163,8 @@ class Pipeline:
         name = type(prepared.trace.model).__name__
         if prepared.example.guess:
             yield Problem(name, f"{prepared.example.guess}.", "Pass `example=` to be sure.", "warning")
+        for caution in prepared.free.cautions[:1]:
+            yield Problem(name, caution, "Give the file sizes like the example's.", "warning")
         if self.manager.dynamic_batch and prepared.batch_obstacle:
             message = f"the file takes only the example's batch size, because {prepared.batch_obstacle}."
             remedy = "Use `x.shape[0]`, `-1` or `flatten(1)` for the batch, or pass `dynamic_batch=False`."

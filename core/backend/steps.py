@@ -30,6 +30,11 @@ def in_several_files(manager: Any, model: Any, name: str) -> Any:
     return getattr(manager, "_in_several_files", lambda *_: None)(model, name)
 
 
+def saved_size(manager: Any, model: Any) -> int:
+    content, beside = in_several_files(manager, model, "model.onnx") or (serialized(manager, model), {})
+    return len(content) + sum(len(piece) for pieces in beside.values() for piece in pieces)
+
+
 def save(manager: Any, model: Any, path: PathLike) -> None:
     several = in_several_files(manager, model, require_writable(path).name)
     write_whole(path, *(several or [serialized(manager, model)]))

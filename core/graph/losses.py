@@ -17,6 +17,7 @@ from core.graph.batches import joined
 from core.graph.inputs import Inputs
 from core.graph.objects import contents
 from core.nn import QuantCat, QuantEltwiseAdd, QuantLayer
+from core.nn.kernel import without_kernels
 from core.quant import Quantizer
 from core.quant.snapshot import Snapshot
 from core.tensor import Grid, QuantTensor
@@ -144,6 +145,7 @@ class _Probe:
     def _run(self, losing: Collection[str]) -> list[Tensor]:
         layers = [layer for layer in self._model.modules() if isinstance(layer, QuantLayer)]
         with contextlib.ExitStack() as undo:
+            undo.enter_context(without_kernels(layers))
             undo.callback(Snapshot((), (), layers).restore)  # a layer notes its last input
             for path, quantizer in self._quantizers.items():
                 undo.enter_context(quantizer.register_forward_hook(functools.partial(self._pass, path, losing)))

@@ -1,6 +1,5 @@
 """The module that `trace` and `quantize` return."""
 
-import contextlib
 import copy
 import inspect
 import pkgutil
@@ -14,12 +13,12 @@ from core.errors import ConfigError, TraceError
 from core.graph.isolation import bare
 from core.graph.leaves import is_trainable_leaf, weight_hooks
 from core.graph.notes import annotate, origin_of
+from core.graph.revisions import revision_of
 from core.graph.runtime import expect_tensor
 from core.quant.state import check_checkpoint
 from core.tensor.nesting import map_leaves
 
 GRAPH_VERSION = 1
-_ASIDE = "_unused_input_quant"
 _OWN = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
 
 
@@ -70,14 +69,8 @@ class TracedModule(_Indexed, fx.GraphModule):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        with contextlib.ExitStack() as undo:
-            for path, layer in list(self.named_modules()):
-                is_aside = _ASIDE in vars(layer) and layer.input_quant is None
-                if is_aside and any(key.startswith(f"{prefix}{path}.input_quant.") for key in state_dict):
-                    undo.callback(set_aside, layer)
-                    layer.input_quant = vars(layer).pop(_ASIDE).to(next(self.parameters()).device).train(layer.training)
+        with revision_of(self, state_dict, prefix):
             check_checkpoint(self)
-            undo.pop_all()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -135,11 +128,6 @@ def traced_ranks(model: nn.Module) -> dict[str, int]:
     """The rank of each tensor that a traced model needs, by name and in order. Any other model has none."""
     graph = model.graph if isinstance(model, TracedModule) else fx.Graph()
     return dict(node.args[1:] for node in graph.find_nodes(op="call_function", target=expect_tensor))
-
-
-def set_aside(layer: Any) -> None:
-    """Takes a layer's `input_quant` out of use. A checkpoint that was trained with it brings it back."""
-    vars(layer)[_ASIDE], layer.input_quant = layer.input_quant, None
 
 
 def skeleton(model: nn.Module, done: dict[nn.Module, nn.Module] | None = None) -> nn.Module:

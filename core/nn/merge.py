@@ -8,6 +8,7 @@ import torch
 
 from core._options import is_whole, require, strict_options
 from core.errors import ConfigError
+from core.nn.kernel import as_the_kernel
 from core.nn.layer import Quant, QuantLayer, Value, layer_options
 from core.quant.format import Role
 from core.tensor.quant_tensor import exact
@@ -47,7 +48,18 @@ class QuantEltwiseAdd(_MergeLayer):
             both = self.input_quant(torch.cat([exact(x).expand(shape or (1,)) for x in (a, b)]))
             count = both.shape[0] // 2
             a, b = both[:count].view(shape), both[count:].view(shape)
-        return self._finish(a + b, [input, other])
+        total = as_the_kernel(self, lambda kernel: kernel.add(self, a, b), lambda: a + b, a)
+        return self._finish(total, [input, other])
+
+
+class QuantProduct(_MergeLayer):
+    """`input * other`. A recipe with `integer_joins` puts it in for a gate's product, so that it can be a kernel."""
+
+    def forward(self, input: Value, other: Value) -> Value:  # type: ignore[override]
+        b, a = self._enter(other), self._enter(input)
+        a = a if self.input_quant is None else self.input_quant(a)
+        product = as_the_kernel(self, lambda kernel: kernel.multiply(self, a, b), lambda: exact(a) * exact(b), a)
+        return self._finish(product, [input, other])
 
 
 @strict_options

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core._options import require, strict_options
+from core.nn.kernel import Kernel, as_the_kernel
 from core.nn.layer import Quant, QuantLayer, Value, layer_options
 from core.tensor import QuantTensor, algebra
 from core.tensor.quant_tensor import exact
@@ -67,7 +68,7 @@ class QuantAvgPool2d(QuantLayer, nn.AvgPool2d):  # type: ignore[misc]
         super().__init__(*window, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
-        y: Tensor = exact(self._float_forward(exact(x)))
+        y = as_the_kernel(self, lambda kernel: kernel.average(self, x, self), lambda: self._float_forward(exact(x)), x)
         area = math.prod(_pair(self.kernel_size))
         whole_windows = not self.ceil_mode and (self.count_include_pad or not any(_pair(self.padding)))
         divisor = self.divisor_override or (area if whole_windows else 0)
@@ -95,7 +96,12 @@ class QuantAdaptiveAvgPool2d(QuantLayer, nn.AdaptiveAvgPool2d):  # type: ignore[
             return self._float_forward(exact(x))
         # One sum and one division, as in hardware. torch's adaptive pool divides by the height, then by the width.
         height, width = (size // out for size, out in sizes)
-        return _averaged(x, F.avg_pool2d(exact(x), (height, width)), height * width, height * width)
+
+        def stated(kernel: Kernel) -> Tensor | None:
+            return kernel.average(self, x, nn.AvgPool2d((height, width)))
+
+        y = as_the_kernel(self, stated, lambda: F.avg_pool2d(exact(x), (height, width)), x)
+        return _averaged(x, y, height * width, height * width)
 
 
 def _pair(size: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from core.errors import ConfigError
 from core.kernels import wide_dtype
 from core.kernels.precision import exact_products, rounds_products
+from core.nn.kernel import as_the_kernel
 from core.nn.layer import Quant, QuantLayer, Value
 from core.quant import Int, Quantizer
 from core.quant.format import Role
@@ -95,8 +96,12 @@ class WeightedLayer(QuantLayer):
         needs_grid = self.bias_quant is not None or self.output_quant is not None or self.return_quant_tensor
         products = self._products_grid(input_grid, grid_of(weight)) if needs_grid else None
         bias = self._bias(products)
-        with exact_products(x.device.type):
-            y = self.apply_weight(exact(x), _wide(weight), None if bias is None else _wide(bias), *options)
+
+        def real() -> Tensor:
+            with exact_products(x.device.type):
+                return self.apply_weight(exact(x), _wide(weight), None if bias is None else _wide(bias), *options)
+
+        y = real() if options else as_the_kernel(self, lambda kernel: kernel.products(self, x, weight, bias), real, x)
         grid = products
         if products is not None and bias is not None:
             grid = algebra.add(products, bias.grid) if isinstance(bias, QuantTensor) else None

@@ -10,6 +10,7 @@ from core.errors import ConfigError
 from core.graph.foreign import refuse_brevitas
 from core.graph.isolation import eval_mode
 from core.nn import QuantLayer
+from core.nn.kernel import without_kernels
 from core.quant.provisional import quantizers_of
 from core.quant.snapshot import Snapshot
 
@@ -25,5 +26,6 @@ def transaction(model: nn.Module, tensors: Iterable[Tensor] = ()) -> Iterator[No
     # A layer's attributes hold what it last saw, and the model's the shapes that calibration saw.
     parts = [part for quantizer in quantizers for part in quantizer.modules()]
     noting = [module for module in model.modules() if module is model or isinstance(module, QuantLayer)]
-    with Snapshot(parts, tensors, noting).restored_on_failure(), eval_mode(model), torch.no_grad():
-        yield
+    with without_kernels(noting), eval_mode(model), torch.no_grad():  # noqa: SIM117
+        with Snapshot(parts, tensors, noting).restored_on_failure():
+            yield

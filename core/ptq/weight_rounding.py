@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from core.nn.weighted import WeightedLayer
 from core.ptq.damping import damped
 from core.ptq.moments import Moments, as_weight, by_group
 from core.quant import AbsMax, MinMax
+from core.quant.pairs import pair_sums
 from core.quant.quantizers import FollowingQuantizer, TrackingQuantizer
 from core.quant.snapshot import Snapshot
 from core.tensor import Grid
@@ -104,6 +106,7 @@ class _Problem:
         low, high = _bounds(self._layer, self.original)
         scale, lowest, highest = map(self._arranged, (grid.scale, snap(low, grid), snap(high, grid)))
         zero_points = None if grid.zero_point is None else self._arranged(grid.zero_point)
+        pairs = _Pairs(self._order, lowest, highest, limit) if (limit := _pair_limit(self._layer)) else None
 
         def rounded(x: Tensor, index: int) -> Tensor:
             step = scale[:, index]
@@ -112,7 +115,9 @@ class _Problem:
             else:
                 zero_point = None if zero_points is None else zero_points[:, index]
                 x = attrs.evolve(grid, scale=step, zero_point=zero_point).steps(x) * step
-            return x.clamp_min_(lowest[:, index]).clamp_max_(highest[:, index])
+            x = x if pairs is None else pairs.limited(x, step, index)
+            x = x.clamp_min_(lowest[:, index]).clamp_max_(highest[:, index])
+            return x if pairs is None else pairs.noted(x, index)
 
         return rounded, grid, low, high
 
@@ -121,6 +126,28 @@ class _Problem:
 
     def _restored(self, arranged: Tensor) -> Tensor:
         return as_weight(self._layer, _sorted(arranged, self._order.argsort()).mT)
+
+
+class _Pairs:
+    """Keeps each weight within what its neighbour leaves of a `pair_limit`, less one step, so that the scale stays."""
+
+    def __init__(self, order: Tensor, lowest: Tensor, highest: Tensor, limit: int) -> None:
+        count = order.shape[1]
+        places = F.pad(order.argsort(), (0, 1), value=count)  # the last of an odd number has a zero beside it
+        self._partners, self._groups = places.gather(1, order ^ 1), torch.arange(len(order), device=order.device)
+        self._values, self._limit = F.pad(torch.where(lowest == highest, lowest, 0.0), (0, 0, 0, 1)), limit - 1
+
+    def limited(self, x: Tensor, step: Tensor, index: int) -> Tensor:
+        other = self._values[self._groups, self._partners[:, index]]
+        return x.clamp(-self._limit * step - other, self._limit * step - other)
+
+    def noted(self, x: Tensor, index: int) -> Tensor:
+        self._values[:, index] = x
+        return x
+
+
+def _pair_limit(layer: WeightedLayer) -> int | None:
+    return layer.weight_quant.form.pair_limit if isinstance(layer.weight_quant, FollowingQuantizer) else None
 
 
 def _sorted(x: Tensor, order: Tensor) -> Tensor:
@@ -143,7 +170,13 @@ def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
     else:
         low, high, extremes = smallest.values, largest.values, torch.cat([smallest.indices, largest.indices], 1)
     low, high = (bound.expand_as(rows).scatter(1, extremes, rows.gather(1, extremes)) for bound in (low, high))
-    return layer.weight_as_stored(low.reshape(by_output.shape)), layer.weight_as_stored(high.reshape(by_output.shape))
+    low, high = (layer.weight_as_stored(bound.reshape(by_output.shape)) for bound in (low, high))
+    if _pair_limit(layer) is None:
+        return low, high
+    grouped = by_group(layer, weight)
+    largest_pair = pair_sums(by_output).argmax(1).view(*grouped.shape[:2], 1)
+    is_pinned = as_weight(layer, torch.arange(grouped.shape[2], device=weight.device) // 2 == largest_pair)
+    return torch.where(is_pinned, weight, low), torch.where(is_pinned, weight, high)
 
 
 def factorized(matrix: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ class Format:
     rounding: str = "half_even"
     channels: int | None = None
     axis: int = 0
+    pair_limit: int | None = None
     min_code: int = attrs.field(init=False)
     max_code: int = attrs.field(init=False)
 

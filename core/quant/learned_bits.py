@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -93,7 +93,7 @@ class SizedQuantizer(SavedQuantizer):
     learned_bits: LearnedBits | None = None
     bit_growth: nn.Parameter
     frozen_bits: Tensor
-    _free_options = ("min_bits", "max_bits")
+    _free_options: ClassVar[tuple[str, ...]] = ("min_bits", "max_bits")
 
     def learn_bits(self, bits: LearnedBits) -> None:
         self.learned_bits, self.bit_growth = bits, nn.Parameter(torch.zeros(1, dtype=torch.float32))

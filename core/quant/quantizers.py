@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from core.errors import ConfigError
 from core.kernels import final_scale
-from core.quant import warmup
+from core.quant import pairs, warmup
 from core.quant.base import not_calibrated
 from core.quant.format import Format, Role
 from core.quant.learned_bits import LearnedBits, SizedQuantizer
@@ -119,8 +119,23 @@ class FixedQuantizer(RuleQuantizer):
 class FollowingQuantizer(RuleQuantizer):
     """Its grid follows the tensor at every call, so it has no state. For weights and biases."""
 
+    _free_options = (*SizedQuantizer._free_options, "pair_limit")
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | ({} if self.form.pair_limit is None else {"pair_limit": self.form.pair_limit})
+
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
-        return self._grid(self.form.scale_shape(x, self), *self.fit_to(x))
+        scale, zero_point = self.fit_to(x)
+        if self.form.pair_limit is not None and x.numel():
+            largest = pairs.pair_sums(x.detach()).reshape(len(scale), -1).amax(1)
+            scale = torch.maximum(scale, largest / (self.form.pair_limit - pairs.MARGIN))
+        return self._grid(self.form.scale_shape(x, self), scale, zero_point)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """The checkpoint's limit holds, or its lack of one, so that the weights keep their codes."""
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if (saved := self._saved_description(state_dict, prefix)) is not None:
+            self.form = attrs.evolve(self.form, pair_limit=saved.get("pair_limit"))
 
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
         native = kernels_for(self, x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None

@@ -24,6 +24,7 @@ class Recipe:
 
     Attributes:
         weight: The weights' spec, whose `bits` the caller's replace. Below 7 bits, `scale=None` means `Learned()`.
+            Its `pair_limit` holds at its own width, and not for depthwise or transposed convolutions.
         low_bit_weight: Takes the place of `weight` below 7 bits, if it is not None.
         activation: The same as `weight`, for activations. With `signed=None`, a tensor that is never negative is
             unsigned, and has no zero point.
@@ -43,6 +44,9 @@ class Recipe:
         share_cat_scale: The same for the inputs of `cat`.
         float_joins: Whether a sum that only a softmax reads, and a `cat` that only the caller does, share no scale
             after all. Their inputs, such as scores and a mask, can differ too much in size.
+        integer_joins: Whether a sum, a `cat`, an average pool or a gate's product of quantized tensors gets a quantized
+            result, if that leads on to a layer with weights. The target can then run it as an integer kernel. A SiLU
+            becomes a sigmoid and a product. A gate, which is a sigmoid or a hard one, gets 8 bits from 0 to 1.
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
             and all readers of a quantized tensor get the quantized values.
     """
@@ -60,6 +64,7 @@ class Recipe:
     share_add_scale: bool = False
     share_cat_scale: bool = False
     float_joins: bool = False
+    integer_joins: bool = False
     integer_only: bool = False
 
     def __attrs_post_init__(self) -> None:
@@ -83,7 +88,8 @@ class Recipe:
         like = (self.low_bit_weight if is_low else None) or self.weight
         if bits == 1:
             return Binary(per_channel=like.per_channel, power_of_two=like.power_of_two)
-        return attrs.evolve(like, bits=bits, scale=like.scale or (Learned() if is_low else None))
+        limit = like.pair_limit if bits == like.bits and not is_low else None
+        return attrs.evolve(like, bits=bits, scale=like.scale or (Learned() if is_low else None), pair_limit=limit)
 
     def activation_spec(self, bits: int | LearnedBits, signed: bool) -> Spec:
         """The spec for an activation of this width. `signed` says whether it can be negative."""

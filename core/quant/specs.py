@@ -17,6 +17,7 @@ from core.quant.quantizers import BiasQuantizer, FixedQuantizer, FollowingQuanti
 from core.quant.scale_rules import AbsMax, AbsMean, Fixed, Learned, MinMax, ScaleRule, as_rule
 
 _ONE_BIT_REMEDY = "Use `Binary()` for -1 and +1, or `Int(1, signed=False)` for 0 and 1."
+_PAIRS_NEED = "None, or a symmetric signed format of a fixed width, with `AbsMax()` and rounding to nearest"
 
 
 class Spec(ABC):
@@ -41,6 +42,9 @@ class Int(Spec):
         rounding: `half_even`, `half_up`, `half_away`, `floor`, `ceil` or `to_zero`.
         scale: A scale rule. None is `Learned()` for an activation, and under `LearnedBits`. For another weight it is
             `AbsMax()`, or `MinMax()` if asymmetric.
+        pair_limit: For a weight: the scale widens until no two neighbouring codes add up to more than this in size.
+            Neighbours are at 2i and 2i + 1, in the order (kernel, input channel). With 128, products with uint8 inputs
+            fit the 16 bits in which x86 without VNNI adds each pair.
     """
 
     bits: int | LearnedBits = attrs.field(kw_only=False)
@@ -51,6 +55,7 @@ class Int(Spec):
     power_of_two: bool = False
     rounding: str = "half_even"
     scale: ScaleRule | None = attrs.field(default=None, converter=as_rule)
+    pair_limit: int | None = None
 
     def __attrs_post_init__(self) -> None:
         require_bits(self, "bits", self.bits)
@@ -66,6 +71,14 @@ class Int(Spec):
         if isinstance(self.bits, LearnedBits) and isinstance(self.scale, Fixed) and not self.symmetric:
             cause = "a zero point on a fixed scale cannot follow a learned width."
             raise ConfigError(cause, "Use `symmetric=True`, or another scale rule.", "Int")
+        if (limit := self.pair_limit) is not None:
+            require(is_whole(limit) and limit > 1, self, "pair_limit", limit, "a whole number above 1, or None")
+            require(self._can_limit_pairs, self, "pair_limit", limit, _PAIRS_NEED)
+
+    @property
+    def _can_limit_pairs(self) -> bool:
+        follows = self.scale in (None, AbsMax()) and not isinstance(self.bits, LearnedBits)
+        return follows and self.symmetric and self.signed is not False and self.rounding.startswith("half")
 
     def build(self, role: Role) -> Quantizer:
         signed = (role.signed and self.symmetric) if self.signed is None else self.signed
@@ -74,6 +87,9 @@ class Int(Spec):
         narrow = (role.kind == "weight" and signed and self.symmetric) if self.narrow is None else self.narrow
         bits = _initial(self.bits)
         form = Format(bits=bits, signed=signed, narrow=narrow, symmetric=self.symmetric, rounding=self.rounding)
+        if self.pair_limit is not None and role.kind != "weight":
+            raise ConfigError("`pair_limit` is for weights.", "Leave it out.", role.name)
+        form = attrs.evolve(form, pair_limit=self.pair_limit)
         learns = role.kind == "activation" or isinstance(self.bits, LearnedBits)
         default = Learned() if learns else AbsMax() if self.symmetric else MinMax()
         return _with_bits(_build(self, form, default, role), self.bits)

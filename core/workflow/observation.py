@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from core.graph.inputs import Inputs
 from core.nn import QuantLayer
+from core.nn.kernel import without_kernels
 from core.ptq.batches import running
 from core.quant import Quantizer
 from core.tensor import Grid, QuantTensor
@@ -83,7 +84,7 @@ def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
             module.register_forward_pre_hook(functools.partial(note_caller, path or type(module).__name__))
             module.register_forward_hook(note_error, with_kwargs=True, prepend=True)
     for index, inputs in enumerate(batches):
-        with running(model, inputs, index):
+        with running(model, inputs, index), without_kernels(model.modules()):
             inputs.cloned().call(model)
     return found
 

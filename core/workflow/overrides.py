@@ -18,10 +18,11 @@ from core.quant.specs import Spec
 Slot = tuple[QuantLayer, str]
 
 
-def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quant]]:
+def chosen_slots(model: nn.Module, overrides: Any, added: Collection[Slot]) -> dict[Slot, tuple[str, Quant]]:
     """The name and the new spec of each slot that a glob matches. A later glob wins.
 
-    A glob that matches quantizers replaces those. One that matches only empty slots fills them.
+    A glob that matches quantizers replaces those. One that matches only empty slots fills them. So does one that
+    also matches slots that were empty before a recipe `added` their quantizers.
     """
     expected = 'a dict, as `{"fc.weight_quant": Int(4)}`'
     require(isinstance(overrides, Mapping), "quantize", "overrides", overrides, expected)
@@ -33,8 +34,9 @@ def chosen_slots(model: nn.Module, overrides: Any) -> dict[Slot, tuple[str, Quan
         is_valid = isinstance(glob, str) and (quant is None or isinstance(quant, Spec | Quantizer))
         require(is_valid, "quantize", f"overrides[{glob!r}]", quant, "a spec, a Quantizer or None, under a glob")
         matching = [name for name in slots if fnmatchcase(name, glob)]
-        names = [name for name in matching if name in filled] or matching
-        if not names or (quant is None and names[0] not in filled and "bias_quant" not in glob):
+        names = [name for name in matching if name in filled]
+        names = matching if all(slots[name] in added for name in names) else names
+        if not names or (quant is None and set(names).isdisjoint(filled) and "bias_quant" not in glob):
             raise ConfigError(f"the override {glob!r} matches no quantizer.", no_match_remedy(glob, filled), "quantize")
         chosen |= {slots[name]: (name, quant) for name in names}
     return chosen

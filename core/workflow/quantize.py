@@ -14,12 +14,13 @@ from core.backend.report import Report, raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.inputs import Inputs, unwrap
 from core.graph.isolation import eval_copy, isolated, release_memory
-from core.graph.module import set_aside
+from core.graph.revisions import note_revision
 from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
 from core.graph.rewrites.folding import convert_batch_norms, fold_batch_norms
 from core.graph.rewrites.functional import convert_functions
+from core.graph.rewrites.joins import JoinPlacement
 from core.graph.rewrites.placement import Placement
 from core.graph.rewrites.weights import convert_weighted
 from core.graph.sites.examples import remember_inputs
@@ -107,10 +108,15 @@ def quantize(
         remember_inputs(result, Inputs.of_example(result, example))
     if editor.program.eval_only:
         result.eval()
-    manager.constrain(result, example)
+    own = {name for cls in manager.__mro__ if cls is not BaseManager for name in vars(cls)}
+    check_binds = check and own.isdisjoint(("constrain", "constraints"))  # which saves a trace
+    if not check_binds:
+        with grouped_warnings() as held:
+            manager.constrain(result, example)
+            held.clear()  # a check says what keeps it from being traced
     if check:
         try:
-            raise_errors(Pipeline(manager()).check(result, example, rehearse=False))
+            raise_errors(Pipeline(manager()).check(result, example, rehearse=False, binds=check_binds))
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
@@ -152,6 +158,11 @@ def _gain_spec(recipe: Recipe, bits: Bits) -> Spec:
     return attrs.evolve(spec, per_channel=spec.per_channel and spec.power_of_two)
 
 
+def _adds_in_pairs(layer: WeightedLayer) -> bool:
+    inputs, outputs, groups, _ = layer.weight_layout
+    return not (isinstance(layer, QuantScaleBias) or getattr(layer, "transposed", False) or inputs == outputs == groups)
+
+
 def _with_quantizers(
     editor: Editor, recipe: Recipe, weight_bits: Bits, act_bits: Bits, overrides: Any, example: Any
 ) -> fx.GraphModule:
@@ -163,19 +174,26 @@ def _with_quantizers(
     shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
     for layer in layers:
         spec = _gain_spec(recipe, weight_bits) if isinstance(layer, QuantScaleBias) else recipe.weight_spec(weight_bits)
+        if isinstance(spec, Int) and not _adds_in_pairs(layer):
+            spec = attrs.evolve(spec, pair_limit=None)
         layer.weight_quant = shared.get(tie_of(layer), spec)  # type: ignore[assignment]
         layer.bias_quant = None if layer.bias is None else recipe.bias  # type: ignore[assignment]
         shared[tie_of(layer)] = layer.weight_quant
-    placement = Placement(editor, recipe, act_bits)
+    placement = (JoinPlacement if recipe.integer_joins else Placement)(editor, recipe, act_bits)
     placement.place()
     result = assemble(editor.program, editor.root)
-    chosen = chosen_slots(result, overrides)
+    chosen = chosen_slots(result, overrides, placement.added.keys())
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
     editor.move_quantizers()
-    for join in placement.loose_joins():
-        if (join, "input_quant") not in chosen:
-            set_aside(join)
+    retired = [(join, "input_quant") for join in placement.loose_joins() if (join, "input_quant") not in chosen]
+    added = list(placement.added)
+    for slot, replaced in placement.added.items():
+        if chosen.keys().isdisjoint(replaced) and getattr(*slot) is not None:
+            retired += replaced
+        elif slot not in chosen:  # the caller has chosen a format for a quantizer that it would replace
+            setattr(slot[0], slot[1], None)
+    note_revision(result, added, retired)
     ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
     lacking = _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
     for layer in ours.intersection(lacking):

@@ -1,8 +1,10 @@
 """Asks every installed target about every layer. `python docs/_site/layers_by_target.py` rewrites the page."""
 
+import copy
 import itertools
 from pathlib import Path
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +13,7 @@ from core import nn as qnn
 from core.quant import Int, IntBias
 
 PAGE = Path(__file__).parents[1] / "layers-by-target.md"
-TARGETS = ("standard", "qonnx", "finn", "hls4ml", "dpuv1", "dpuv2")
+TARGETS = ("standard", "int8", "qonnx", "finn", "hls4ml", "dpuv1", "dpuv2")
 INTRODUCTION = """# Layers by target
 
 Each cell is what `core.check` says of one layer in a small network, with 8 bits and power-of-two scales. A target's
@@ -87,6 +89,10 @@ def probe(name: str) -> tuple[nn.Module, Tensor]:
 
 def refusal(model: nn.Module, target: str, x: Tensor) -> str | None:
     """What the handlers say. The tests of the hard cases export each layer that they take."""
+    if target == "int8":  # it rounds ties to even, and the DPU rounds them up
+        model = copy.deepcopy(model)
+        for quantizer in (each for each in model.modules() if hasattr(each, "form")):
+            quantizer.form = attrs.evolve(quantizer.form, rounding="half_even")
     report = core.check(model, target, x[:1], rehearse=False)
     errors = [each for each in report.problems if each.severity == "error" and each.layer == "layer"]
     assert report.ok or errors, f"{target} refuses another part of the network: {report.problems}"

@@ -1,5 +1,6 @@
 """What users stored with a release opens and computes the same, and exports to the same files."""
 
+import copy
 import importlib.util
 import json
 import pickletools
@@ -11,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from fingerprints import fingerprint
+from float_networks import Mobile
 from stored import EXPORTS, TARGETS, decoder, network, quantized, residual_for, with_quantized_layers
 
 import core
@@ -103,3 +105,28 @@ def test_the_tutorials_plugin_as_released_still_conforms(folder):
     plugin = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(plugin)
     assert list(core.testing.check_target(plugin.AcmeManager).values()).count(None) >= 4
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_checkpoint_of_the_first_standard_recipe_computes_as_it_did(bits):
+    """That recipe left residual sums in float, and had no limit on neighbouring weights."""
+    saved = torch.load(STORED / "v1/first_standard_recipe.pt")[bits]
+    model = core.quantize(Mobile().eval(), "standard", saved["input"][:1], weight_bits=bits)
+    core.calibrate(model, [saved["input"]], progress=False)
+    own, before = copy.deepcopy(model.state_dict()), model(saved["input"])
+    with pytest.raises(core.ConfigError):
+        model.load_state_dict(saved["state"] | {"stem.weight": torch.ones(1)})
+    assert torch.equal(model(saved["input"]), before)
+    model.load_state_dict(saved["state"])
+    torch.testing.assert_close(model(saved["input"]), saved["output"])
+    torch.testing.assert_close(model.state_dict(), saved["state"], rtol=0, atol=0)
+    assert torch.equal(model.stem.quant_weight().codes(), saved["codes"])
+    torch.testing.assert_close(core.export(model, "standard").run(saved["input"]), saved["output"], rtol=0, atol=0.01)
+    core.load_checkpoint(model, own)
+    assert torch.equal(model(saved["input"]), before)
+
+
+def test_a_pickled_model_keeps_its_targets_arithmetic():
+    saved = torch.load(STORED / "v1/with_arithmetic.pt", weights_only=False)
+    assert torch.equal(saved["model"](saved["input"]), saved["output"])
+    assert core.export(saved["model"], "standard").verification.exact

@@ -53,3 +53,41 @@ def smooth_images(count, channels=2, size=6):
     """Neighbours are alike, and so are the channels, as in photographs."""
     coarse = F.interpolate(torch.randn(count, 1, 3, 3), size, mode="bilinear")
     return coarse + 0.5 + 0.15 * torch.randn(count, channels, size, size)
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        wide = 3 * channels
+        layers = nn.Conv2d(channels, wide, 1), nn.ReLU6(), nn.Conv2d(wide, wide, 3, padding=1, groups=wide), nn.ReLU6()
+        self.body = nn.Sequential(*layers, nn.Conv2d(wide, channels, 1))
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+class Mobile(nn.Module):
+    """Of MobileNetV2's kind, for 3 channels of any size. Each sum feeds both a convolution and the next sum."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.blocks = nn.Conv2d(3, 8, 3), nn.Sequential(*[InvertedResidual(8) for _ in range(3)])
+        self.head = nn.Sequential(nn.Linear(8, 9), nn.ReLU(), nn.Linear(9, 4))
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)).mean((2, 3)))
+
+
+class UNet(nn.Module):
+    """For 3 channels. Its sides must be even, unless it `fits` the upsampled image to the other."""
+
+    def __init__(self, fits=False):
+        super().__init__()
+        self.down, self.middle = nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+        self.up, self.fits = nn.Conv2d(8, 2, 3, padding=1), fits
+
+    def forward(self, x):
+        skip = self.down(x).relu()
+        x = self.middle(F.max_pool2d(skip, 2, ceil_mode=self.fits)).relu()
+        x = F.interpolate(x, skip.shape[2:]) if self.fits else F.interpolate(x, scale_factor=2)
+        return self.up(torch.cat([x, skip], 1))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -28,5 +29,8 @@ def simulate(proto, inputs, io_type="io_parallel"):
         design = hls4ml.converters.convert_from_onnx_model(
             model, hls_config=config, output_dir=folder, backend="Vitis", io_type=io_type
         )
-        design.compile()
+        design.write()
+        script = Path(folder, "build_lib.sh")  # with these few samples, optimizing takes longer than it saves
+        script.write_text(script.read_text().replace("-O3", "-O0"))
+        design._compile()
         return np.asarray(design.predict(np.ascontiguousarray(inputs))).reshape(len(inputs), -1)

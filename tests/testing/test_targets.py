@@ -4,7 +4,7 @@ import pytest
 
 import core
 
-TAKEN = {"acme": 4, "dpuv1": 4, "dpuv2": 4, "finn": 14, "hls4ml": 15, "qonnx": 18, "standard": 18}
+TAKEN = {"acme": 4, "dpuv1": 4, "dpuv2": 4, "finn": 14, "hls4ml": 15, "int8": 8, "qonnx": 18, "standard": 18}
 
 
 @pytest.mark.parametrize("target", TAKEN)

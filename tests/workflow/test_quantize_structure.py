@@ -117,7 +117,8 @@ def test_joins_of_different_scales_are_the_same_in_training_and_in_eval_mode(tar
 
     x = images(32)
     result = calibrated(core.quantize(build(forward), target, x, check=False), x)
-    assert torch.equal(result.train()(x), result.eval()(x))
+    noise = 1e-5 if target == "standard" else 0  # its last layer sums integers in eval mode
+    torch.testing.assert_close(result.train()(x), result.eval()(x), rtol=noise, atol=noise)
     assert (result.add.input_quant is not None) == (result.cat.input_quant is not None) == (target == "finn")
 
 

@@ -50,6 +50,7 @@ def export_graph(lowered: LoweredModel, options: dict[str, Any], debug_markers: 
     keys: dict[str, None] = {}
     exposed = _Exposed(lowered, debug_markers, lambda results: keys.update(dict.fromkeys(results))).eval()
     is_plain = options == {"opset_version": OPSET, "optimize": False, "verbose": False}
+    is_plain &= not any(lowered.free_sizes)
     model = write_directly(exposed, lowered.example, lowered.batched) if is_plain else None
     model = model or _through_torch(exposed, lowered, options)
     _name_values(model.graph, list(keys))
@@ -61,7 +62,10 @@ def _through_torch(exposed: nn.Module, lowered: LoweredModel, options: dict[str,
     # The exporter takes a batch of 1 for a constant.
     pairs = zip(lowered.example, lowered.batched, strict=True)
     inputs = tuple(x[torch.arange(2) % len(x)] if batched else x.clone() for x, batched in pairs)
-    if any(lowered.batched):
+    if any(lowered.free_sizes):
+        named = zip(lowered.batched, lowered.free_sizes, strict=True)
+        options["dynamic_shapes"] = (tuple(({0: BATCH} if batched else {}) | free or None for batched, free in named),)
+    elif any(lowered.batched):
         batch = torch.export.Dim(BATCH)
         options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
     # torch builds its registry of operators anew for each export, and adds a custom table to it.
@@ -133,6 +137,9 @@ def _require_as_asked(model: ir.Model, lowered: LoweredModel, opset: int) -> Non
     for value, batched in zip(model.graph.inputs, lowered.batched, strict=True):
         if batched and value.shape is not None and isinstance(value.shape[0], int):
             raise UnsupportedError("an operator in the model fixes the batch size.", "Pass `dynamic_batch=False`.")
+    for value, free in zip(model.graph.inputs, lowered.free_sizes, strict=True):
+        for name in (name for dim, name in free.items() if value.shape and isinstance(value.shape[dim], int)):
+            raise UnsupportedError(f"an operator in the model fixes `{name}`.", "Leave it out of `dynamic_axes`.")
 
 
 def _explained(error: BaseException, lowered: LoweredModel) -> CoreError:

@@ -8,15 +8,20 @@ from torch import Tensor, nn
 
 from core import nn as qnn
 from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
-from core.backend.onnx.ops import conv, max_pool, torch_pads
+from core.backend.onnx.ops import conv, global_average_pool, max_pool, torch_pads
+from core.errors import UnsupportedError
 from core.graph.signatures import named_arguments
 from core.graph.sites.site import Site
+from core.nn.merge import QuantProduct
+
+_NEEDS_SIZES = "{} is written for one size of its input, which `dynamic_axes` sets free."
+_FIX_SIZES = "Change the layer, or export one file for each size."
 
 
 class PlainHandler(ONNXBaseHandler):
-    """Writes an Add, a Concat, or nothing for a dropout. These layers' quantizers are sites of their own."""
+    """Writes an Add, a Mul, a Concat, or nothing for a dropout. These layers' quantizers are sites of their own."""
 
-    handled_layer = (qnn.QuantEltwiseAdd, qnn.QuantCat, qnn.QuantDropout)
+    handled_layer = (qnn.QuantEltwiseAdd, qnn.QuantCat, qnn.QuantDropout, QuantProduct)
 
     def prepare_for_export(self, site: Site) -> None:
         pass
@@ -24,7 +29,7 @@ class PlainHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Any, other: Any = None) -> Any:
         if isinstance(layer := self.site.layer, qnn.QuantCat):
             return torch.cat(list(x), layer.dim if other is None else other)
-        return x if other is None else x + other
+        return x if other is None else x * other if isinstance(layer, QuantProduct) else x + other
 
 
 class MaxPoolHandler(ONNXBaseHandler):
@@ -36,6 +41,16 @@ class MaxPoolHandler(ONNXBaseHandler):
         self.with_indices = site.layer if site.output_shape is None else None
         geometry = Kernel1dApplHandler if isinstance(site.layer, nn.MaxPool1d) else Kernel2dApplHandler
         self.window = geometry.window(site) if self.with_indices is None else {}
+        if site.has_free_sizes and self.window and getattr(site.layer, "ceil_mode", False):
+            self._pad_for_any_size()
+
+    def _pad_for_any_size(self) -> None:
+        """A stride less one at the end stands for `ceil_mode`, unless a window could then lie wholly in the padding."""
+        kernel, strides, dilations, pads = self.window.values()
+        for dim, (size, stride, gap) in enumerate(zip(kernel, strides, dilations, strict=True)):
+            if pads[dim] + stride > (size - 1) * gap + 1:
+                raise UnsupportedError(_NEEDS_SIZES.format("`ceil_mode` with this padding"), _FIX_SIZES)
+            pads[len(kernel) + dim] = pads[dim] + stride - 1
 
     def symbolic_execution(self, x: Tensor) -> Any:
         if self.with_indices is not None:
@@ -58,6 +73,10 @@ class AvgPoolHandler(ONNXBaseHandler):
     handled_layer: ClassVar[Any] = (qnn.QuantAdaptiveAvgPool2d, qnn.QuantAvgPool2d, nn.AvgPool2d)
 
     def prepare_for_export(self, site: Site) -> None:
+        self.is_global = site.has_free_sizes and getattr(site.operation, "output_size", None) in (1, (1, 1), [1, 1])
+        is_plain = isinstance(given := site.operation, nn.AvgPool2d) and not (given.ceil_mode or given.divisor_override)
+        if site.has_free_sizes and not (self.is_global or is_plain):
+            raise UnsupportedError(_NEEDS_SIZES.format("this pool"), "Use a global or a plain pool, or one size.")
         self.pool = pool = self.ordinary(site)
         self.window = window = {} if pool is None else Kernel2dApplHandler.window(site, pool)
         if pool is not None and (pool.divisor_override or window["pads"][:2] != window["pads"][2:]):
@@ -67,6 +86,8 @@ class AvgPoolHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Tensor) -> Tensor:
         if x.dim() == 3:
             return self.symbolic_execution(x.unsqueeze(0)).squeeze(0)
+        if self.is_global:
+            return global_average_pool(x)
         if self.pool is None:
             return F.adaptive_avg_pool2d(x, self.site.operation.output_size)
         if self._buffers:
@@ -105,20 +126,36 @@ class UpsampleHandler(ONNXBaseHandler):
     def prepare_for_export(self, site: Site) -> None:
         given: Any = vars(site.layer) if site.layer else named_arguments(F.interpolate, site.args, site.kwargs)
         sizes = site.input_shapes[0][2:] if given.get("mode", "nearest").startswith("nearest") else ()
+        self.counts_places = site.has_free_sizes and bool(sizes) and given.get("size") is not None
+        self.offset = 0.5 if given.get("mode") == "nearest-exact" else 0.0
         picks = [_picked(site, dim) for dim in range(2, 2 + len(sizes))] if site.constants[0] is None else []
         repeats = (torch.arange(size).repeat_interleave(len(x) // size) for x, size in zip(picks, sizes, strict=False))
-        if not all(map(torch.equal, picks, repeats)):
+        if not self.counts_places and not all(map(torch.equal, picks, repeats)):
+            if site.has_free_sizes:
+                raise UnsupportedError(_NEEDS_SIZES.format("a `scale_factor` that is no whole number"), _FIX_SIZES)
             for dim, indices in enumerate(picks, 2):
                 self.register_buffer(f"indices_{dim}", indices)
 
     def symbolic_execution(self, *args: Any, **kwargs: Any) -> Tensor:
         x: Tensor = args[0] if args else kwargs["input"]
+        layer: Any = self.site.layer
+        if self.counts_places:
+            given: Any = named_arguments(F.interpolate, args, kwargs) if layer is None else vars(layer)
+            size = given["size"]
+            return self._gathered(x, size if isinstance(size, tuple | list) else [size] * (x.dim() - 2))
         if not self._buffers:
-            layer: Any = self.site.layer
             result: Tensor = F.interpolate(*args, **kwargs) if layer is None else nn.Upsample.forward(layer, x)
             return result
         for dim, indices in enumerate(self.buffers(), 2):
             x = x.index_select(dim, indices)
+        return x
+
+    def _gathered(self, x: Tensor, sizes: Any) -> Tensor:
+        """With places that the file works out, in torch's arithmetic."""
+        for dim, size in enumerate(sizes, 2):
+            before, after = (torch.full((), each, dtype=torch.float32) for each in (x.shape[dim], size))
+            places = ((torch.arange(size).float() + self.offset) * (before / after)).floor()
+            x = x.index_select(dim, torch.minimum(places, before - 1).long())
         return x
 
 

@@ -37,7 +37,9 @@ _NAMED_PASSES = {
 # The first data type of each IR version: FLOAT8E4M3FN, UINT4, FLOAT4E2M1, FLOAT8E8M0 and UINT2.
 _TYPES_SINCE = ((17, 9), (21, 10), (23, 11), (24, 12), (25, 13))
 _RESERVED = {"dynamo": "Leave it out.", "f": "Use `path`.", "args": "Use `example`.", "kwargs": "Use `example`."}
-_RESERVED |= dict.fromkeys(("dynamic_axes", "dynamic_shapes"), "Only the batch can vary; use `dynamic_batch`.")
+_RESERVED |= dict.fromkeys(
+    ("dynamic_axes", "dynamic_shapes"), "Use `dynamic_batch`, or `dynamic_axes` with 'standard'."
+)
 _RESERVED |= dict.fromkeys(
     ("export_params", "external_data"), "The weights are in the file, or past 2 GB in `NAME.data`."
 )

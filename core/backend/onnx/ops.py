@@ -49,6 +49,11 @@ def conv_transpose(
     return F.pad(y, [-pad for pad in torch_pads(pads)])
 
 
+@placeholder("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean((2, 3), keepdim=True)
+
+
 @placeholder("MatMul")
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """ONNX's MatMul, which never becomes a Gemm."""

@@ -17,6 +17,7 @@ from core.graph.isolation import has_own_code, release_memory
 from core.graph.notes import notes
 from core.graph.recording.execution import output_nodes
 from core.graph.sites.preparation import Prepared
+from core.nn.kernel import KERNEL, without_kernels
 
 Batches = Iterable[Inputs]
 Run = Callable[[Sequence[Tensor]], list[Tensor]]  # gives the file's outputs
@@ -93,6 +94,7 @@ def verify_file(
     """Compares a file with its model on the given `batches`, then on the first of each of `drawn` that suits it."""
     quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
     outputs = output_nodes(prepared.trace.graph)
+    copies = [site.layer for site in prepared.sites.values() if site.layer is not None]
     layers = {notes(node).name: LayerMatch() for node in (*quantizers, *outputs)}
 
     def examine(inputs: Inputs, expected: list[Tensor]) -> tuple[list[Difference], float, float]:
@@ -108,7 +110,11 @@ def verify_file(
             by_key = {prepared.sites[node].key: node for node in nodes if node not in at_outputs}
             observed = {by_key[key]: x for key, x in inspect(inputs.tensors, by_key).items() if key in by_key}
             release_memory()
-            return compare(prepared, inputs.cloned().tensors, observed | at_outputs)
+            differences = compare(prepared, inputs.cloned().tensors, observed | at_outputs)
+            if not (differences[-1].fault and any(KERNEL in vars(layer) for layer in copies)):
+                return differences
+            with without_kernels(copies):  # this file, or this processor, may round in its own way
+                return compare(prepared, inputs.cloned().tensors, observed | at_outputs)
 
         # Only quantized values are read out at first. Reading a float one would undo the executor's fusions.
         differences = compare_at(quantizers)

@@ -1,5 +1,6 @@
 """The inputs on which an export is verified."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,6 +25,7 @@ def example_batch(prepared: Prepared) -> Inputs:
 def describe_samples(prepared: Prepared) -> str:
     is_cut = example_batch(prepared).batch_size < prepared.example.inputs.batch_size
     drawn = "seeded random inputs that span its range and that of the scales"
+    drawn += f", also at {len(prepared.free.examples)} other sizes" if prepared.free.examples else ""
     return f"{'the start of ' if is_cut else ''}{prepared.example.origin}, and {drawn}"
 
 
@@ -37,13 +39,14 @@ def drawn_batches(prepared: Prepared, batched: Sequence[bool]) -> Iterator[list[
     wanted = min(max(_VALUES_PER_BATCH // per_sample, _SAMPLES[0]), _SAMPLES[-1])
     wanted = min(wanted, LOOPED_SAMPLES) if prepared.looped else wanted
     like = example.take(wanted) if any(batched) or prepared.looped else example
-    parts = list(zip(like.tensors, domains_of(prepared), strict=True))
-    generator = torch.Generator().manual_seed(2)
-    for _ in range(min(max(wanted // like.batch_size, 1), _MAX_DRAWS)):
-        for kind in range(3):
-            drawn = [_DRAWS[domain.use](kind, x, domain, generator) for x, domain in parts]
-            tame = [_tame(new, x, domain, generator) for new, (x, domain) in zip(drawn, parts, strict=True)]
-            yield [like.replace(drawn), like.replace(tame)]
+    rounds = [(like, kind) for kind in range(3)] * min(max(wanted // like.batch_size, 1), _MAX_DRAWS)
+    resized = [each.take(2, batched=example.batched) if any(batched) else each for each in prepared.free.examples]
+    domains, generator = domains_of(prepared), torch.Generator().manual_seed(2)
+    for like, kind in (*rounds, *zip(resized, itertools.cycle(range(3)))):
+        parts = list(zip(like.tensors, domains, strict=True))
+        drawn = [_DRAWS[domain.use](kind, x, domain, generator) for x, domain in parts]
+        tame = [_tame(new, x, domain, generator) for new, (x, domain) in zip(drawn, parts, strict=True)]
+        yield [like.replace(drawn), like.replace(tame), *[like] * (like in resized)]
 
 
 def _tame(drawn: Tensor, like: Tensor, domain: Domain, generator: torch.Generator) -> Tensor:

@@ -162,10 +162,16 @@ def outline(recording: Callable[[Inputs], fx.Graph], example: Inputs, dims: Dims
     None if the model needs real data or refuses the size, which says nothing against a trace.
     """
     shapes = [[size if (i, d) in dims else n for d, n in enumerate(x.shape)] for i, x in enumerate(example.tensors)]
+    pairs = zip(example.tensors, shapes, strict=True)
+    return outline_at(recording, example.replace([x.new_empty(shape, device="meta") for x, shape in pairs]))
+
+
+def outline_at(recording: Callable[[Inputs], fx.Graph], like: Inputs) -> fx.Graph | None:
+    """The same, for the shapes of `like`."""
     with private("FakeTensorMode")(allow_non_fake_inputs=True):
-        tensors = [torch.empty(shape, dtype=x.dtype) for shape, x in zip(shapes, example.tensors, strict=True)]
+        tensors = [torch.empty(x.shape, dtype=x.dtype) for x in like.tensors]
     with contextlib.suppress(Exception), quiet("torch._subclasses"):
-        return recording(example.replace(tensors))
+        return recording(like.replace(tensors))
     return None
 
 

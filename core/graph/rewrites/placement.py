@@ -16,9 +16,9 @@ from core.graph.trainable.modes import is_choice
 from core.nn.weighted import WeightedLayer
 from core.quant import LearnedBits, Recipe
 
-_CLAMPS = (nn.ReLU, nn.Hardtanh, qnn.QuantActivation)  # each is one kernel with the layer before it
+CLAMPS = (nn.ReLU, nn.Hardtanh, qnn.QuantActivation)  # each is one kernel with the layer before it
 _ACTIVATIONS: dict[type, Any] = {nn.ReLU: qnn.QuantReLU, nn.Sigmoid: qnn.QuantSigmoid, nn.Tanh: qnn.QuantTanh}
-_FUSED = (*_CLAMPS, *_ACTIVATIONS)  # each has a quantized layer of its own
+_FUSED = (*CLAMPS, *_ACTIVATIONS)  # each has a quantized layer of its own
 _AVERAGES = (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
 _AVERAGE_FUNCTIONS = ("mean", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 _MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d)
@@ -34,10 +34,12 @@ class Placement:
 
     Attributes:
         unsigned: The layers and slots whose tensors are never negative.
+        added: The slots that `integer_joins` has filled, each with the later ones that it makes needless.
     """
 
     def __init__(self, editor: Editor, recipe: Recipe, bits: int | LearnedBits) -> None:
         self.unsigned: set[tuple[nn.Module, str]] = set()
+        self.added: dict[Any, list[Any]] = {}
         self._editor, self._recipe, self._bits = editor, recipe, bits
         self._wanted: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # a tensor, and who needs it quantized
         self._carriers: set[fx.Node] = set()  # the layers whose grid a bias needs
@@ -50,6 +52,7 @@ class Placement:
             self._ask_for(node)
         for source, needing in self._wanted.items():
             self._quantize(source, needing)
+        self._place_more()
         self._hand_on_grids()
 
     def loose_joins(self) -> list[nn.Module]:
@@ -69,6 +72,9 @@ class Placement:
             return passes and self._ends_in_float(reader, is_cat)
 
         return node not in self._carriers and bool(readers(node)) and all(map(is_end, readers(node)))
+
+    def _place_more(self) -> None:
+        """For a subclass. It comes last, so that all other quantizers keep their names in checkpoints."""
 
     def _ask_for(self, node: fx.Node) -> None:
         recipe, layer = self._recipe, self._editor.layer(node)
@@ -140,7 +146,7 @@ class Placement:
         while len(readers(node)) == 1:
             (node,) = readers(node)
             layer = self._editor.layer(node)
-            if isinstance(layer, _CLAMPS) and is_activation(node):
+            if isinstance(layer, CLAMPS) and is_activation(node):
                 return node
             if not notes(node).selects or not (isinstance(layer, _PASSED) or called_name(node) in _PASSED_FUNCTIONS):
                 break
@@ -229,9 +235,12 @@ class Placement:
             if others:
                 editor.after(node, runtime.value_of, others)
 
+    def _is_replaced(self, node: fx.Node) -> bool:
+        return any((self._editor.layer(node), "act_quant") in slots for slots in self.added.values())
+
     def _path_to_carrier(self, layer_call: fx.Node) -> list[fx.Node]:
         path: list[Any] = [layer_call.args[0]]
-        while path[-1] not in self._carriers and notes(path[-1]).selects:
+        while notes(path[-1]).selects and (path[-1] not in self._carriers or self._is_replaced(path[-1])):
             path.append(path[-1].args[0])
         return path if path[-1] in self._carriers else []
 

@@ -14,6 +14,7 @@ from core.graph.recording.execution import prune
 from core.graph.recording.replay import checked_trace
 from core.graph.recording.trace import Trace, record
 from core.graph.sites.examples import Example, find_example
+from core.graph.sites.free_sizes import FreeSizes, free_sizes, named_axes
 from core.graph.sites.site import Site, find_sites
 from core.quant.base import Quantizer, not_calibrated
 from core.quant.provisional import provisional_scales
@@ -26,6 +27,17 @@ class Prepared:
     example: Example
     batch_obstacle: str | None  # why the graph holds at the example's batch size alone
     looped: bool = False  # whether the trace takes one sample, and a batch such as the example is run in a loop
+    free: FreeSizes = attrs.field(factory=FreeSizes)
+
+    def with_free_sizes(self, asked: Any, handled: Any, dynamic_batch: bool) -> "Prepared":
+        """`asked` is the option `dynamic_axes`."""
+        axes = named_axes(asked, self.trace, dynamic_batch and self.batch_obstacle is None)
+        if not any(axes):
+            return self
+        free = free_sizes(self.trace, axes, handled)
+        for node, site in self.sites.items():
+            site.has_free_sizes = any(source in free.moving for source in node.all_input_nodes)
+        return attrs.evolve(self, free=free)
 
     def pieces(self, inputs: Inputs) -> list[Inputs]:
         """`inputs` as the file takes them."""

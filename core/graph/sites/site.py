@@ -14,9 +14,11 @@ from core.graph.notes import notes
 from core.graph.operations import as_layer, hands_on_grid
 from core.graph.recording.execution import Values, arguments, evaluate, execute, input_nodes
 from core.graph.recording.trace import Trace
-from core.nn import QuantActivation, QuantLayer
+from core.nn import QuantActivation, QuantLayer, WeightedLayer
 from core.nn.activation import ActivationLayer
+from core.nn.kernel import KERNEL
 from core.quant import Quantizer
+from core.quant.arithmetic import Arithmetic
 from core.tensor import Grid, QuantTensor
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact, grid_of, is_tensor
@@ -50,6 +52,7 @@ class Site:
         selects: Whether each element of the result, before any quantizer, is one of the input's or a constant, as in
             a reshape, a max pool or a ReLU. Such a site rounds nothing.
         debug_names: The names under which `enable_debug` records the result.
+        has_free_sizes: Whether `input_shapes` change with the export's `dynamic_axes`. Then rely on none of them.
     """
 
     name: str
@@ -71,6 +74,7 @@ class Site:
     quantizes: bool
     debug_names: tuple[str, ...]
     selects: bool
+    has_free_sizes: bool = False
     _held: dict[str, Any] | None = attrs.field(default=None, init=False)  # `layer_tensors`, while a handler prepares
 
     @property
@@ -87,6 +91,17 @@ class Site:
     def bias(self) -> Any:
         """The same for the bias."""
         return layer_tensors(self).get("bias")
+
+    @property
+    def arithmetic(self) -> Arithmetic | None:
+        """The target's arithmetic that this call computes with, or None if it computes on real values."""
+        kernel = None if self.layer is None else vars(self.layer).get(KERNEL)
+        if kernel is None or len(kernel.inputs) != len(self.input_shapes):
+            return None
+        empty = [torch.empty(shape, device="meta") for shape in self.input_shapes]
+        inputs = [x if grid is None else QuantTensor(x, grid) for x, grid in zip(empty, self.input_grids, strict=True)]
+        weight = [self.weight] if isinstance(self.layer, WeightedLayer) else []
+        return kernel.arithmetic if kernel.grids(self.layer, inputs, *weight) else None
 
     @property
     def operation(self) -> Any:

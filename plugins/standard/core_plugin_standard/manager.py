@@ -1,6 +1,5 @@
 """The manager of the `standard` target."""
 
-import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,31 +8,35 @@ import onnxruntime
 from torch import Tensor
 
 from core import ConfigError
-from core.backend.onnx import ONNXBaseManager
+from core.backend import LoweredModel
+from core.nn import WeightedLayer
+from core_plugin_standard.arithmetic import RuntimeArithmetic
 from core_plugin_standard.handlers import HANDLERS
-from core_plugin_standard.placeholders import PLACEHOLDERS
 from core_plugin_standard.recipe import RECIPE
-from core_plugin_standard.transforms import FenceInexactFusions, QuantizeEarly, ToQOperator
+from core_plugin_standard.runtime import RuntimeManager
+from core_plugin_standard.transforms import DequantizeLate, FenceInexactFusions, MarkKernels, QuantizeEarly, ToQOperator
 
-_CACHED_SESSIONS = 2  # the file, and its copy that verification reads values from
 
-
-class StdONNXManager(ONNXBaseManager):
+class StdONNXManager(RuntimeManager):
     """Standard ONNX that a default ONNX Runtime session computes right, with integer kernels where it has them.
 
     Args:
         form: "qdq" writes QuantizeLinear and DequantizeLinear around float operators. "qoperator" writes QLinearConv,
             QLinearMatMul and MatMulInteger.
+        dynamic_axes: Sizes that may vary besides the batch, by input name, as `{"x": {2: "height", 3: "width"}}`.
     """
 
     name = "standard"
     executor = f"ONNX Runtime {onnxruntime.__version__}"
     handlers = HANDLERS
-    placeholders = PLACEHOLDERS
-    onnx_passes: Sequence[Any] = (QuantizeEarly(), FenceInexactFusions(), "eliminate_unused_initializer")
+    onnx_passes: Sequence[Any] = (
+        QuantizeEarly(),
+        DequantizeLate(),
+        FenceInexactFusions(),
+        "eliminate_unused_initializer",
+    )
     recipe = RECIPE
-    dynamic_batch = True
-    debug_markers = False  # ONNX Runtime would not load the file
+    arithmetic = RuntimeArithmetic()
 
     def __init__(self, *, form: str = "qdq", **options: Any) -> None:
         super().__init__(**options)
@@ -42,27 +45,16 @@ class StdONNXManager(ONNXBaseManager):
         self._to_qoperator = ToQOperator() if form == "qoperator" else None
         if self._to_qoperator is not None:
             self.onnx_passes = (*self.onnx_passes, self._to_qoperator, "eliminate_unused_initializer")
-        self._sessions: dict[bytes, onnxruntime.InferenceSession] = {}
 
-    def run(self, model: onnx.ModelProto, *inputs: Tensor) -> Sequence[Any]:
-        """Runs the file as a user would: in a default session, except that it keeps no memory between runs."""
-        session = self._session(model)
-        feeds = {spec.name: x.numpy(force=True) for spec, x in zip(session.get_inputs(), inputs, strict=True)}
-        return list(session.run(None, feeds))
+    def write(self, lowered: LoweredModel) -> onnx.ModelProto:
+        joins = (each.site for each in lowered.handlers if not isinstance(each.site.layer, WeightedLayer))
+        mark = MarkKernels({f"{site.key}/output" for site in joins if isinstance(site.arithmetic, RuntimeArithmetic)})
+        passes, self.onnx_passes = self.onnx_passes, (mark, *self.onnx_passes)
+        try:
+            return super().write(lowered)
+        finally:
+            self.onnx_passes = passes
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
         readable = model if self._to_qoperator is None else self._to_qoperator.with_readouts(model)
         return super().inspect(readable, inputs, keys)
-
-    def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        with self.loadable(model) as source:
-            if isinstance(source, str):  # too large to keep
-                return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-            key = hashlib.sha256(source).digest()
-            session = self._sessions.pop(key, None)
-            session = session or onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-        session._model_bytes = b""  # kept only to fall back on another provider
-        self._sessions = dict([*self._sessions.items(), (key, session)][-_CACHED_SESSIONS:])
-        return session

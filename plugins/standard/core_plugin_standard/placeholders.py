@@ -27,9 +27,14 @@ def clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return torch.clamp(x, low, high)
 
 
+@placeholder("Max")
+def maximum(x: Tensor, low: Tensor) -> Tensor:
+    return torch.maximum(x, low)
+
+
 @placeholder("Gemm")
 def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transB: int) -> Tensor:
     return F.linear(x, weight if transB else weight.T, bias)
 
 
-PLACEHOLDERS = (quantize_linear, dequantize_linear, clip, conv, conv_transpose, gemm, max_pool)
+PLACEHOLDERS = (quantize_linear, dequantize_linear, clip, maximum, conv, conv_transpose, gemm, max_pool)

@@ -7,10 +7,12 @@ and an activation's zero point cost it nothing. Nor does the zero point of a nar
 
 from core.nn import QuantConv1d, QuantConv2d
 from core.quant import Int, Recipe
+from core_plugin_standard.storage import PAIR_LIMIT
 
 RECIPE = Recipe(
-    weight=Int(8, per_channel=True),
+    weight=Int(8, per_channel=True, pair_limit=PAIR_LIMIT),
     low_bit_weight=Int(4, per_channel=True, symmetric=False),
     activation=Int(8, symmetric=False),
     quantize_results_of=(QuantConv1d, QuantConv2d),
+    integer_joins=True,
 )

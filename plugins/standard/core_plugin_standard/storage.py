@@ -1,25 +1,31 @@
 """How quantized tensors are held in the file.
 
 Activations are uint8, signed ones with zero point 128: ONNX Runtime fuses int8 ones only in some graphs. Weights are
-int8 if their codes are within +-64 and uint8 otherwise, because on x86 without VNNI its kernel for uint8 x int8 adds
-pairs of products in 16 bits, which saturates.
+int8, which has the quickest kernels. But x86 without VNNI adds each two neighbouring products of uint8 x int8 in 16
+bits, so weights for which that could saturate are uint8.
 """
 
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import Grid
 from core_plugin_standard.placeholders import clip, dequantize_linear, quantize_linear
 
 INT32 = torch.iinfo(torch.int32)
-_SAFE_INT8 = 64
+PAIR_LIMIT = 128
 
 
 def fits_uint8(grid: Grid | None) -> bool:
     """Whether an activation on this grid can be an integer kernel's operand."""
     return grid is not None and grid.bits <= 8 and grid.per_tensor
+
+
+def stored_zero_point(grid: Grid) -> Tensor:
+    """That of an activation's uint8 codes."""
+    return (torch.zeros_like(grid.scale) if grid.zero_point is None else grid.zero_point) + 128 * grid.signed
 
 
 def _half_up(x: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ class Codes(nn.Module):
     def __init__(self, grid: Grid, narrows: bool) -> None:
         super().__init__()
         offset = 128 if grid.signed else 0
-        zero_point = offset + (0 if grid.zero_point is None else int(grid.zero_point))
+        zero_point = int(stored_zero_point(grid))
         low, high = grid.min_code + offset, grid.max_code + offset
         self.clips = narrows and (low, high) != (0, 255)
         self.scale = nn.Buffer(grid.scale.detach().reshape(()).clone())
@@ -106,8 +112,20 @@ class Floats(nn.Module):
         return self.values
 
 
-def stored_weight(weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0) -> Constant | Floats:
-    """The narrowest safe form. Without `allow_bytes` it is none that ONNX Runtime would make an integer kernel of."""
+def _largest_pair(steps: Tensor) -> int:
+    """The kernels read each output's weights in the order (kernel, input channel)."""
+    rows = steps.movedim(1, -1).flatten(1)
+    return int(F.pad(rows, (0, rows.shape[1] % 2)).view(len(rows), -1, 2).sum(2).abs().max())
+
+
+def stored_weight(
+    weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0, pairs: bool = False
+) -> Constant | Floats:
+    """The narrowest safe form.
+
+    Without `allow_bytes` it is none that ONNX Runtime would make an integer kernel of. `pairs` says whether the layer's
+    kernel adds its products in pairs.
+    """
     steps = grid.steps(weight)
     low, high = int(steps.min()), int(steps.max())
     by_output = grid.per_tensor or grid.scale.shape == tuple(
@@ -117,7 +135,7 @@ def stored_weight(weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0) 
         return Floats(steps.float() * grid.scale)
     if grid.bits > 8 or not allow_bytes:
         return Constant(steps, grid.scale, 0, torch.int32, axis)
-    if max(-low, high) <= _SAFE_INT8:
+    if low >= -128 and high <= 127 and not (pairs and _largest_pair(steps) > PAIR_LIMIT):
         return Constant(steps, grid.scale, 0, torch.int8, axis)
     if low >= -128 and high <= 127:
         return Constant(steps + 128, grid.scale, 128, torch.uint8, axis)

@@ -10,8 +10,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from models import saturating_network
+from float_networks import Mobile
+from models import calibrated, saturating_network
 from random_networks import random_network
+from torch import nn
 
 import core
 
@@ -54,3 +56,21 @@ def test_the_same_weights_as_int8_do_saturate(tmp_path):
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(signed), tensor.name))
     del file.graph.value_info[:]
     assert not torch.equal(run_emulated(file, x, tmp_path), model(x))
+
+
+def test_a_quantized_network_with_float_scales_and_int8_weights(tmp_path):
+    network, x = nn.Sequential(nn.Conv2d(3, 3, 3), nn.ReLU(), Mobile()).eval(), torch.randn(100, 3, 12, 12)
+    model = calibrated(core.quantize(network, "standard", x[:1]), 0.5 * x)  # so that many codes are the largest
+    file = core.export(model, "standard").model
+    assert {each.data_type for each in file.graph.initializer if "weight.codes" in each.name} == {onnx.TensorProto.INT8}
+    assert torch.equal(run_emulated(file, x, tmp_path), model(x))
+
+
+@pytest.mark.parametrize(
+    "convolution", [(5, 16, 3), (6, 16, 3, 1, 0, 1, 2), (4, 8, 3, 1, 0, 1, 4), (16, 16, 1)], ids=str
+)
+def test_weights_at_the_limit_on_the_largest_inputs(convolution, tmp_path):
+    network, x = nn.Sequential(nn.Conv2d(*convolution)).eval(), torch.randn(8, convolution[0], 8, 8).sign()
+    network[0].weight.data.sign_().mul_(1 + torch.rand_like(network[0].weight))
+    model = calibrated(core.quantize(network, "standard", x[:1]), x)
+    assert torch.equal(run_emulated(core.export(model, "standard").model, x, tmp_path), model(x))

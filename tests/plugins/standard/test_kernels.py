@@ -12,11 +12,15 @@ from core.quant import Binary, Fixed, Int, IntBias
 
 
 def conv(**options):
-    return QuantConv2d(2, 4, 3, **{"input_quant": po2(), "weight_quant": po2(), "bias_quant": IntBias(), **options})
+    return QuantConv2d(
+        2, 4, 3, **{"input_quant": po2(), "weight_quant": po2(pair_limit=128), "bias_quant": IntBias(), **options}
+    )
 
 
 def linear(**options):
-    return QuantLinear(6, 4, **{"input_quant": po2(), "weight_quant": po2(), "bias_quant": IntBias(), **options})
+    return QuantLinear(
+        6, 4, **{"input_quant": po2(), "weight_quant": po2(pair_limit=128), "bias_quant": IntBias(), **options}
+    )
 
 
 def exported(*layers):
@@ -47,7 +51,8 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_integer_kernels(name):
     artifact, found, expected = exported(*FUSED[name]())
-    assert (integer_kernels(artifact.model), artifact.report.problems) == (1, ())
+    assert integer_kernels(artifact.model) == 1
+    assert ["as uint8" in each.message for each in artifact.report.problems] == [True] * ("zero_point" in name)
     assert torch.equal(found, expected)
 
 

@@ -30,6 +30,9 @@ class ConvTransposeHandler(_FloatHandler):
         geometry = Kernel1dApplHandler if isinstance(site.layer, QuantConvTranspose1d) else Kernel2dApplHandler
         self.window, self.group = geometry.window(site), site.layer.groups
         self._store(site, axis=0 if site.layer.weight.shape[1] == 1 else 1)
+        self._warn_of_float()
+
+    def _warn_of_float(self) -> None:
         message = "it runs in float, as ONNX Runtime has no integer kernel for a transposed convolution."
         self.warn(message, "Accept that, or use QuantUpsample and a convolution.")
 

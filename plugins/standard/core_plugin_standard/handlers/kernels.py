@@ -36,9 +36,9 @@ def weight_reason(weight: Constant | Floats, needs_one_zero_point: bool) -> Reas
 
 def output_reason(site: Site) -> Reason | None:
     following = site.next
-    while following is not None and not following.quantizes and _is_transparent(following):
+    while following is not None and not following.quantizes and is_transparent(following):
         following = following.next
-    if following is None or following.output_grid is None or not following.quantizes or not _is_transparent(following):
+    if following is None or following.output_grid is None or not following.quantizes or not is_transparent(following):
         if following is not None and isinstance(following.layer, nn.BatchNorm1d | nn.BatchNorm2d):
             return "a batch norm reads its float output", "Give it `output_quant=Int(8)`, or leave out the batch norm."
         if following is not None:
@@ -52,5 +52,5 @@ def output_reason(site: Site) -> Reason | None:
     return None
 
 
-def _is_transparent(site: Site) -> bool:
+def is_transparent(site: Site) -> bool:
     return isinstance(site.operation, _TRANSPARENT_LAYERS) or site.is_a(*_TRANSPARENT)

@@ -19,6 +19,11 @@ Layer = QuantConv1d | QuantConv2d | QuantLinear
 
 _FLOAT_BIAS = ("its bias is not an integer on the accumulator's grid", "Set `bias_quant=IntBias()`, or `bias=False`.")
 _OVERFLOW = ("its sums could overflow 32 bits", "Use fewer bits for the weights or the input, or split the layer.")
+_UNSIGNED = (
+    "its weights are stored as uint8, since int8 could saturate on a CPU without VNNI. On one with VNNI, the layer "
+    "takes 2 to 3 times as long as with int8.",
+    "Set its `weight_quant` to `Int(8, per_channel=True, pair_limit=128)`, after loading any checkpoint.",
+)
 
 
 class _MatrixHandler(ONNXBaseHandler):
@@ -39,7 +44,9 @@ class _MatrixHandler(ONNXBaseHandler):
             self.weight = Floats(layer.weight)
             return [("its weights are not quantized", "Set `weight_quant`.")]
         weight_grid = site.weight.grid
-        self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=True)
+        inputs, outputs, groups, _ = layer.weight_layout
+        is_depthwise = inputs == outputs == groups  # its kernel widens each product
+        self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=True, pairs=not is_depthwise)
         is_conv = not isinstance(layer, QuantLinear)
         reasons = [input_reason(site), weight_reason(self.weight, needs_one_zero_point=is_conv)]
         if grid is None or any(reasons):
@@ -60,6 +67,8 @@ class _MatrixHandler(ONNXBaseHandler):
             causes, remedies = zip(*found, strict=True)
             because = ", and ".join(causes)
             self.warn(f"part or all of it runs in float, outside an integer kernel, as {because}.", " ".join(remedies))
+        elif isinstance(self.weight, Constant) and self.weight.codes.dtype == torch.uint8:
+            self.warn(*_UNSIGNED)
 
 
 def _bias_codes(bias: Any, grid: Grid, scale: Tensor) -> Tensor | None:

@@ -6,14 +6,22 @@ import numpy as np
 import onnx_ir as ir
 
 from core_plugin_standard.transforms.graph import add_node, constant, source
-from core_plugin_standard.transforms.patterns import CLAMPS, DQ, SELECTIONS, Q, code_type, has_integer_operands
+from core_plugin_standard.transforms.patterns import (
+    CLAMPS,
+    DQ,
+    SELECTIONS,
+    Q,
+    code_type,
+    has_integer_operands,
+    is_kernel,
+)
 
 # ONNX Runtime moves quantizers across these, or removes them, before it looks for patterns.
 _SEEN_THROUGH = CLAMPS | SELECTIONS | {"Slice", "Identity", "Dropout", "Cast", "Expand"}
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _FOLDED = {"BatchNormalization", "Add", "Mul", "Div"}
 # Their integer kernels round after adding the output's zero point, which moves ties if it is odd.
-_EXACT_WITH_EVEN_ZERO_POINT = {"Add", "Mul", "Concat", "Sigmoid", "AveragePool"}
+_EXACT_WITH_EVEN_ZERO_POINT = {"Add", "Mul", "Sigmoid", "AveragePool"}
 # QLinearAdd folds the zero points into one float32 term, which loses the finest input's bits at 2^16.
 _MAX_ADD_RATIO = 2**12
 
@@ -51,13 +59,15 @@ def _merged_into(node: ir.Node) -> ir.Node | None:
 
 def _fuses_inexactly(quantize: ir.Node) -> bool:
     node = _origin(quantize)
-    if node is None or has_integer_operands(node):
+    if node is None or has_integer_operands(node) or is_kernel(node):
         return False
     node = _merged_into(node) or node
     if node.op_type == DQ:
         return not all(np.array_equal(constant(node, index), constant(quantize, index)) for index in (1, 2))  # type: ignore[arg-type]
     origins = [_origin(node, index) for index in range(len(node.inputs))]
     if not any(map(code_type, origins)):
+        return False
+    if node.op_type == "Concat":  # its kernel has a table for each input, made as QuantizeLinear would make it
         return False
     zero_point = constant(quantize, 2)
     if node.op_type not in _EXACT_WITH_EVEN_ZERO_POINT or zero_point is None or (zero_point % 2).any():

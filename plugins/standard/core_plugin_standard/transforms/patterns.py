@@ -11,6 +11,23 @@ CLAMPS = {"Relu", "Clip"}
 SELECTIONS = {"MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"}
 
 
+class MarkKernels(ir.passes.InPlacePass):
+    """Marks the sums and pools, by their results' names, for which the model computes what the integer kernel does."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        for node in model.graph:
+            node.meta["is_kernel"] = node.outputs[0].name in self._names
+        return ir.passes.PassResult(model, modified=False)
+
+
+def is_kernel(node: ir.Node) -> bool:
+    return bool(node.meta.get("is_kernel"))
+
+
 def code_type(node: ir.Node | None) -> str | None:
     """The integer type of a DequantizeLinear node."""
     zero_point = constant(node, 2) if node is not None and node.op_type == DQ else None

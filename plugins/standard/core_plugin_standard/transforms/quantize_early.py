@@ -1,10 +1,10 @@
-"""Brings each QuantizeLinear right behind the Conv or Gemm whose result it quantizes."""
+"""Brings each QuantizeLinear right behind the integer kernel whose result it quantizes."""
 
 import numpy as np
 import onnx_ir as ir
 
 from core_plugin_standard.transforms.graph import add_constant, add_node, constant, only_reader, operand, source
-from core_plugin_standard.transforms.patterns import CLAMPS, SELECTIONS, Q
+from core_plugin_standard.transforms.patterns import CLAMPS, SELECTIONS, Q, is_kernel
 
 
 class QuantizeEarly(ir.passes.InPlacePass):
@@ -26,7 +26,9 @@ def _move(quantize: ir.Node) -> bool:
             break
         chain.append(above)
     scale, zero_point = constant(quantize, 1), constant(quantize, 2)
-    if not chain or above is None or above.op_type not in ("Conv", "Gemm") or scale is None or zero_point is None:
+    if not chain or above is None or scale is None or zero_point is None:
+        return False
+    if above.op_type not in ("Conv", "Gemm") and not is_kernel(above):
         return False
     codes = add_node(chain[-1], Q, [above.outputs[0], *quantize.inputs[1:]])
     limits = np.array([0, 255], np.float32)

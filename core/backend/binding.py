@@ -1,0 +1,44 @@
+"""Gives a model's layers the arithmetic of a target, with links to the quantizers round them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import nn
+
+from core.graph.sites.site import Site
+from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantEltwiseAdd, WeightedLayer
+from core.nn.kernel import KERNEL, Kernel, Link
+from core.nn.merge import QuantProduct
+from core.quant.arithmetic import Arithmetic
+
+_KERNELS = (WeightedLayer, QuantEltwiseAdd, QuantProduct, QuantAvgPool2d, QuantAdaptiveAvgPool2d)
+
+
+def bind(model: nn.Module, sites: Sequence[Site], arithmetic: Arithmetic | None) -> None:
+    """`sites` are those of a copy. A layer that is called twice gets none, since its links would differ."""
+    layers: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+    for layer in layers.values():
+        vars(layer).pop(KERNEL, None)
+    if arithmetic is None:
+        return
+
+    def owner(site: Site) -> nn.Module:
+        return layers.get(site.name, model)
+
+    def link(site: Site | None, forward: bool) -> Link | None:
+        if site is None or (forward and not arithmetic.fuses(site)):
+            return None
+        if site.quantizes:
+            return Link(owner(site), site.part or "act_quant")
+        if forward:
+            return link(site.next, forward)
+        keeps_codes = arithmetic.fuses(site) and not isinstance(site.operation, nn.ReLU | nn.Hardtanh)
+        return link(site.producers[0], forward) if keeps_codes else None
+
+    calls = [site for site in sites if isinstance(site.layer, _KERNELS)]
+    counts = Counter(map(owner, calls))
+    for site in calls:
+        if counts[owner(site)] == 1:
+            has_weight = isinstance(site.layer, WeightedLayer)  # its bias needs the grid that the input carries
+            inputs = (None,) if has_weight else tuple(link(each, False) for each in site.producers)
+            vars(owner(site))[KERNEL] = Kernel(arithmetic, inputs, link(site.next, True))
