@@ -35,17 +35,17 @@ class RuntimeManager(ONNXBaseManager):
 
     def executor_for_timing(self, model: onnx.ModelProto) -> Callable[..., Any]:
         with self.loadable(model) as source:
-            session = onnxruntime.InferenceSession(source, self.__options(), ["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(source, self.__session_options(), ["CPUExecutionProvider"])
         return lambda *inputs: _run(session, inputs)
 
-    def __options(self) -> onnxruntime.SessionOptions:
+    def __session_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
         if not self.optimizes_graph:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         return options
 
     def __session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-        options = self.__options()
+        options = self.__session_options()
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         with self.loadable(model) as source:
             if isinstance(source, str):  # too large to keep
