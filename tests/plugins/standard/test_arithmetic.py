@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from float_networks import Mobile, Residual, UNet, settled
+from float_networks import Block, Mobile, Residual, UNet, settled
 from models import calibrated
 from runtime import initializers, optimized_operators, run_file
 from torch import nn
@@ -28,6 +28,14 @@ def assert_exact(model, *inputs, **options):
     with torch.no_grad():
         assert torch.equal(run_file(artifact.model, *inputs)[0], model(*inputs))
     return artifact
+
+
+def test_a_max_pool_with_two_readers_stays_on_codes():
+    network, x = (
+        nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.MaxPool2d(2), Block(4, 6), nn.Conv2d(6, 2, 1)),
+        torch.randn(64, 2, 8, 8),
+    )
+    assert not IN_FLOAT & optimized_operators(assert_exact(quantized(network, x), x).model).keys()
 
 
 @pytest.mark.parametrize(("network", "channels"), [(Residual, 2), (Mobile, 3), (UNet, 3)])

@@ -13,7 +13,14 @@ class DequantizeLate(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         kernels = [node for node in model.graph if is_kernel(node)]
         moved = [_sink(source(node, index)) for node in kernels for index in range(len(node.inputs))]
+        pools = [node for node in model.graph if node.op_type == "MaxPool"]
+        moved += [_sink(node) for node in pools if _is_forked(node)]
         return ir.passes.PassResult(model, modified=any(moved))
+
+
+def _is_forked(pool: ir.Node) -> bool:
+    """With several quantizers after it, as in ResNet-50's stem, the runtime would run it in float."""
+    return sum(reader.op_type == Q for reader in pool.outputs[0].consumers()) > 1
 
 
 def _sink(selection: ir.Node | None) -> bool:
