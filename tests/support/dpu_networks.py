@@ -75,6 +75,27 @@ def classifier():
     return settled(Lambda(forward, stem=nn.Conv2d(2, 4, 3, padding=1), block=Block(4, 4), **layers))
 
 
+def every_layer():
+    """For 3 channels of 12x12. It has each kind of layer that the DPU computes in the Q/DQ form."""
+
+    def forward(m, x):
+        x = F.leaky_relu(m.norm(m.stem(x)), 0.1)
+        x = F.relu(x + F.relu6(m.depthwise(F.relu6(m.widen(x)))))
+        x = F.max_pool2d(x, 3, 2, 1)
+        x = torch.cat([m.left(x), m.right(x).relu()], 1)
+        places = m.boxes(F.avg_pool2d(x, 2)).permute(0, 2, 3, 1).reshape(len(x), -1, 2)
+        x = F.adaptive_avg_pool2d(F.avg_pool2d(x, 3, 1, 1), 1).flatten(1)
+        return m.last(m.hidden(x).relu()), places
+
+    layers = {"stem": nn.Conv2d(3, 4, 3, padding=1), "norm": nn.BatchNorm2d(4), "widen": nn.Conv2d(4, 4, 1)}
+    layers |= {"depthwise": nn.Conv2d(4, 4, 3, padding=1, groups=4), "left": nn.Conv2d(4, 3, 1, bias=False)}
+    layers |= {"right": nn.Conv2d(4, 5, (3, 1), padding=(2, 0), dilation=2), "boxes": nn.Conv2d(8, 4, 2, 2, 1)}
+    model = Lambda(forward, hidden=nn.Linear(8, 12), last=nn.Linear(12, 5), **layers)
+    model.widen.weight.data *= 12  # so that both ReLU6s clip
+    model.depthwise.weight.data *= 3
+    return settled(model)
+
+
 def ready(model, x, target="dpuv2", **options):
     result = core.quantize(model, target, x[:1], **options)
     core.calibrate(result, [x], progress=False)

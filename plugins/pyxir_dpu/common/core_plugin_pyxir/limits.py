@@ -11,6 +11,8 @@ MAX_ADD_SHIFT = 15
 AGREED_ADD_SPREAD = 2
 ACCUMULATOR_BITS = 24
 MAX_CHANNELS = 4096
+# The DPU's ReLU6 caps the code at 96, which stands for more than 6 below this position.
+RELU6_POSITION = 4
 
 
 @attrs.frozen(kw_only=True)

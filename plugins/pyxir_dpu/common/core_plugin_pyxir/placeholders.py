@@ -140,6 +140,18 @@ def global_average_pool(x: Tensor, **quant: Any) -> Tensor:
     return _output(arithmetic.average(_input(x, quant), [int(side) for side in x.shape[2:]], (1, 1)), quant)
 
 
+@placeholder(f"{DOMAIN}::Round")
+def rounding(x: Tensor, **quant: Any) -> Tensor:
+    """Only for the Q/DQ form, where it becomes a QuantizeLinear and a DequantizeLinear."""
+    return _input(x, quant)
+
+
+@placeholder(f"{DOMAIN}::Repeat")
+def repeat(x: Tensor, *, factors: Ints) -> Tensor:
+    """Only for the Q/DQ form, where it becomes a Resize."""
+    return x.repeat_interleave(factors[0], 2).repeat_interleave(factors[1], 3)
+
+
 @placeholder("Clip")
 def clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return x.clamp(low, high)

@@ -10,6 +10,7 @@ from core_plugin_pyxir.handlers.base import DPUHandler, RoundingHandler
 from core_plugin_pyxir.handlers.matrix import MatrixHandler
 from core_plugin_pyxir.handlers.merge import ConcatHandler
 from core_plugin_pyxir.limits import AGREED_ADD_SPREAD
+from core_plugin_pyxir.qdq.review import review_qdq
 from core_plugin_pyxir.regions import report_placement
 from core_plugin_pyxir.sites import operation
 
@@ -18,8 +19,16 @@ Owners = Mapping[Site, BaseHandler]
 _DRIFT = "training can move its scales apart until the DPU cannot run it."
 
 
-def review(handlers: Sequence[BaseHandler], constrain_remedy: str) -> None:
+def review(handlers: Sequence[BaseHandler], constrain_remedy: str, is_qdq: bool) -> None:
     owners = {site: handler for handler in handlers for site in (handler.site, *handler.absorbed)}
+    if is_qdq:
+        review_qdq(handlers)
+    else:
+        _review_for_pyxir(handlers, owners)
+    _report_drift(handlers, owners, constrain_remedy)
+
+
+def _review_for_pyxir(handlers: Sequence[BaseHandler], owners: Owners) -> None:
     for handler in handlers:
         is_pending = isinstance(handler, DPUHandler) and handler.pending is not None
         if is_pending and (reader := _unrounded_reader(handler, owners)):
@@ -36,6 +45,9 @@ def review(handlers: Sequence[BaseHandler], constrain_remedy: str) -> None:
                 "Call the ReLU once, and use its result twice.",
             )
     report_placement(handlers, owners)
+
+
+def _report_drift(handlers: Sequence[BaseHandler], owners: Owners, constrain_remedy: str) -> None:
     for handler in [each for each in handlers if isinstance(each, MatrixHandler) and each.can_drift][:1]:
         handler.warn(_DRIFT, constrain_remedy)
     for site, a, b, octaves in ties(list(owners)):

@@ -22,9 +22,10 @@ LIMITS = Limits(
 
 
 class DPUv2Manager(PyXIRManager):
-    """Xilinx's DPUCZDX8G, through PyXIR."""
+    """Xilinx's DPUCZDX8G, through PyXIR or as a Q/DQ file."""
 
     name = "dpuv2"
     handlers = HANDLERS
     limits = LIMITS
     recipe = recipe_for(LIMITS)
+    _has_qdq = True

@@ -7,6 +7,7 @@ from core_plugin_pyxir.handlers.merge import ConcatHandler, EltwiseAddHandler
 from core_plugin_pyxir.handlers.pooling import AvgPool2dHandler, MaxPool2dHandler
 from core_plugin_pyxir.handlers.refusals import RefusalHandler
 from core_plugin_pyxir.handlers.shape import ShapeHandler
+from core_plugin_pyxir.handlers.upsampling import UpsampleHandler
 
 __all__ = [
     "AvgPool2dHandler",
@@ -19,4 +20,4 @@ __all__ = [
 ]
 
 # Those that no generation has a class of its own for.
-SHARED_HANDLERS = (ActivationHandler, ConcatHandler, QuantizerHandler, RefusalHandler, ShapeHandler)
+SHARED_HANDLERS = (ActivationHandler, ConcatHandler, QuantizerHandler, RefusalHandler, ShapeHandler, UpsampleHandler)

@@ -13,9 +13,9 @@ from core.backend.onnx import ONNXBaseHandler
 from core_plugin_pyxir import placeholders
 from core_plugin_pyxir.arithmetic import rounded
 from core_plugin_pyxir.formats import departures, position_of
-from core_plugin_pyxir.limits import Limits
+from core_plugin_pyxir.limits import RELU6_POSITION, Limits
 from core_plugin_pyxir.placeholders import annotations
-from core_plugin_pyxir.sites import fused_after, is_copy, operation, origin
+from core_plugin_pyxir.sites import MATRICES, fused_after, is_copy, operation, origin
 
 ACTIVATION_SPEC = '`Int(8, signed=True, power_of_two=True, rounding="half_up")`'
 LEAKY_REMEDY = "Put it right after an ordinary convolution whose result nothing else reads, or use a ReLU."
@@ -24,7 +24,7 @@ _CONSTANT_SPEC = "`Int(8, power_of_two=True)`, for a weight with `scale=Learned(
 
 @attrs.frozen
 class Stage:
-    """A node that PyXIR places. `reason` says why it is left on the CPU; with None, it is on the DPU."""
+    """A node to be placed. `reason` says why it is left on the CPU; with None, it is on the DPU."""
 
     site: Site
     reason: str | None = None
@@ -40,7 +40,8 @@ class DPUHandler(ONNXBaseHandler):
         stages: Where its nodes run, in order.
         rounds_inputs: Whether its first node has `vai_quant_in`.
         only_moves: Whether its result holds the values of its input, unchanged.
-        pending: The position to which the model rounds its result, where the file leaves that to the readers.
+        pending: The position to which the model rounds its result, where its own nodes do not. PyXIR's form leaves
+            that to the readers.
     """
 
     takes_encoded = True
@@ -62,8 +63,22 @@ class DPUHandler(ONNXBaseHandler):
         name: str = self.manager.name
         return name
 
+    @property
+    def _is_qdq(self) -> bool:
+        return bool(self.manager.form == "qdq")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().forward(*args, **kwargs)
+        return self._rounded(result, self.pending)
+
     def decode(self, result: Any) -> Any:
-        return result if self.pending is None else rounded(result, self.pending)
+        return result if self.pending is None or self._is_qdq else rounded(result, self.pending)
+
+    def _rounded(self, x: Any, position: int | None) -> Any:
+        """Through a node that only rounds, if the form has one."""
+        if position is None or not self._is_qdq:
+            return x
+        return placeholders.rounding(x, **annotations([position], position))
 
     def input_positions(self) -> list[int]:
         """A fault in a position's format is reported where its quantizer is."""
@@ -106,9 +121,16 @@ class DPUHandler(ONNXBaseHandler):
     def clipped(self, x: Tensor) -> Tensor:
         return placeholders.clip(x, self.low, self.high)
 
-
-def clip_stage(site: Site) -> Stage:
-    return Stage(site, "PyXIR cannot express a ReLU6 or any other clip for the DPU", "Use a ReLU.")
+    def _clip_stage(self, site: Site, position: int | None) -> Stage:
+        """Call it after `keep_bounds`. `position` is that of the convolution's result, if the clip is part of one."""
+        if not self._is_qdq:
+            return Stage(site, "PyXIR cannot express a ReLU6 or any other clip for the DPU", "Use a ReLU.")
+        if position is None or (self.low, self.high) != (0, 6):
+            return Stage(site, "the DPU's only clip is a ReLU6 that is part of a convolution", "Use a ReLU.")
+        if position < RELU6_POSITION:
+            reason = f"the DPU's ReLU6 stops at the code 96, which is {96 * 2.0**-position:g} at position {position}"
+            return Stage(site, reason, f"Use a ReLU, or give its quantizer `scale=Fixed(2**-{RELU6_POSITION})`.")
+        return Stage(site)
 
 
 def lone_relu_stage(site: Site, limits: Limits) -> Stage:
@@ -148,7 +170,7 @@ class RoundingHandler(DPUHandler):
             return
         if isinstance(self.activation, nn.Hardtanh):
             self.keep_bounds(self.activation.min_val, self.activation.max_val, self.output)
-            self.stages.append(clip_stage(acting))
+            self.stages.append(self._clip_stage(acting, self.output if self.site.is_a(*MATRICES) else None))
         elif isinstance(self.activation, nn.LeakyReLU) and not has_leaky:
             self.error(f"the DPU cannot apply a leaky ReLU to the result of `{self.site.name}`.", LEAKY_REMEDY, acting)
         elif self.stages[-1].reason is None and not has_relu:
@@ -159,6 +181,7 @@ class RoundingHandler(DPUHandler):
         if self.activation is None or self.output is None:
             return y
         if isinstance(self.activation, nn.Hardtanh):
-            return self.clipped(y)
+            clipped: Tensor = self._rounded(self.clipped(y), self.output)
+            return clipped
         node = placeholders.relu if isinstance(self.activation, nn.ReLU) else placeholders.leaky_relu
         return node(y, **annotations([self.output], self.output))

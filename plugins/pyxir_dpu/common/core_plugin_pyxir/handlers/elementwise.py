@@ -10,7 +10,7 @@ from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, Qu
 from core_plugin_pyxir import placeholders
 from core_plugin_pyxir.arithmetic import LEAKY_SLOPE, NOMINAL_SLOPE
 from core_plugin_pyxir.formats import position_of
-from core_plugin_pyxir.handlers.base import LEAKY_REMEDY, DPUHandler, Stage, clip_stage, lone_relu_stage
+from core_plugin_pyxir.handlers.base import LEAKY_REMEDY, DPUHandler, Stage, lone_relu_stage
 from core_plugin_pyxir.placeholders import annotations
 from core_plugin_pyxir.sites import COPIES, MATRICES, SUMS, is_never_negative, operation, origin
 
@@ -28,15 +28,16 @@ class ElementwiseHandler(DPUHandler):
             return None, own
         before = position_of(source.output_grid)
         if own is not None and own != before:
+            lack = "the DPU has no layer" if self._is_qdq else "the file has no node"
             self.position_error(
-                f"it rounds to position {own} what `{source.name}` has rounded to {before}, and the file has no node "
-                "that converts. One of the two quantizers can go."
+                f"it rounds to position {own} what `{source.name}` has rounded to {before}, and {lack} that converts. "
+                "One of the two quantizers can go."
             )
         return before, own
 
 
 class QuantizerHandler(ElementwiseHandler):
-    """Writes no node. The readers of a tensor from the CPU round it themselves."""
+    """Writes no node in PyXIR's form, where the readers of a tensor from the CPU round it themselves."""
 
     handled_layer = (QuantIdentity, *COPIES)
 
@@ -88,13 +89,14 @@ class ActivationHandler(ReLUHandler):
         self.pending = self.own_position()
         if isinstance(function, nn.Hardtanh):
             self.keep_bounds(function.min_val, function.max_val)
-            self.stages.append(clip_stage(site))
+            self.stages.append(self._clip_stage(site, None))
         elif isinstance(function, nn.LeakyReLU):
             self._place_leaky(function.negative_slope)
         elif isinstance(function, nn.Sigmoid | nn.Tanh) or site.is_a(*_SOFTMAXES):
             self.stages.append(Stage(site, "the DPU lacks this function", "Keep it at the end, or use a ReLU."))
         else:
-            self.error("neither the DPU nor PyXIR has this function.", "Use a ReLU, or a leaky one with slope 0.1.")
+            cause = "the DPU lacks this function." if self._is_qdq else "neither the DPU nor PyXIR has this function."
+            self.error(cause, "Use a ReLU, or a leaky one with slope 0.1.")
 
     def symbolic_execution(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(self.function, nn.ReLU):

@@ -10,10 +10,10 @@ from core.backend import Site, sum_range
 from core.backend.onnx import Kernel2dApplHandler
 from core.nn import QuantConv2d, QuantLinear
 from core_plugin_pyxir import placeholders
-from core_plugin_pyxir.handlers.base import RoundingHandler, Stage
+from core_plugin_pyxir.handlers.base import ACTIVATION_SPEC, RoundingHandler, Stage
 from core_plugin_pyxir.limits import ACCUMULATOR_BITS, MAX_CHANNELS, MAX_SHIFT, outside
 from core_plugin_pyxir.placeholders import UNROUNDED, annotations
-from core_plugin_pyxir.sites import is_never_negative
+from core_plugin_pyxir.sites import fused_after, is_never_negative
 
 _CHANNELS_PER_WORD = 16
 _ZCU102_STRIDE = 4
@@ -59,7 +59,7 @@ class MatrixHandler(RoundingHandler):
 
 
 class Conv2dHandler(MatrixHandler, Kernel2dApplHandler):
-    """With `pads_in_node`, the padding is a Pad node of its own."""
+    """With `pads_in_node`, the padding is a Pad node of its own in PyXIR's form."""
 
     handled_layer = QuantConv2d
     placeholder = placeholders.conv
@@ -79,12 +79,12 @@ class Conv2dHandler(MatrixHandler, Kernel2dApplHandler):
             if not self.limits.leaky:
                 message = f"PyXIR gives its leaky ReLU to the DPU, but Xilinx lists only the ReLU for '{self.target}'."
                 self.warn(message, "Use a ReLU to be sure.")
-        if self.limits.bank_depth is not None and max(layer.stride) > _ZCU102_STRIDE:
+        if self.limits.bank_depth is not None and max(layer.stride) > _ZCU102_STRIDE and not self._is_qdq:
             message = f"for the ZCU102, PyXIR leaves a stride above {_ZCU102_STRIDE} on the CPU."
             self.warn(message, "Use a smaller stride, or another board.")
 
     def symbolic_execution(self, input: Tensor) -> Tensor:
-        if self.pads_in_node:
+        if self.pads_in_node and not self._is_qdq:
             x, padding = self.padded(input, self.pads, self.input), {"auto_pad": "VALID"}
         else:
             x, padding = input, {"pads": self.pads}
@@ -120,7 +120,7 @@ class Conv2dHandler(MatrixHandler, Kernel2dApplHandler):
             if (product := max(layer.dilation) * layer.in_channels) > MAX_CHANNELS:
                 cause = f"dilation x input channels is {product}, and the DPU takes up to {MAX_CHANNELS}"
                 yield cause, "Use a smaller dilation or fewer input channels."
-            if any(min(both) > 1 for both in zip(layer.dilation, layer.stride, strict=True)):
+            if not self._is_qdq and any(min(both) > 1 for both in zip(layer.dilation, layer.stride, strict=True)):
                 yield "it has both a dilation and a stride, which PyXIR does not give to the DPU", "Use `stride=1`."
 
     def _padding_obstacles(self, layer: Any) -> Iterator[tuple[str, str]]:
@@ -140,12 +140,23 @@ class LinearHandler(MatrixHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         if len(site.input_shapes[0]) != 2:
-            cause = f"its input has {len(site.input_shapes[0])} dimensions, and PyXIR's Gemm takes 2."
+            owner = "ONNX" if self._is_qdq else "PyXIR"
+            cause = f"its input has {len(site.input_shapes[0])} dimensions, and {owner}'s Gemm takes 2."
             self.error(cause, "Flatten the input first, or use a 1x1 convolution.")
-        reason = "PyXIR computes a Gemm in float, and rounds nothing to its positions"
-        self.stages.append(Stage(site, reason, "For the DPU, write it as a convolution whose kernel covers its input."))
+        self.stages.append(self._stage(site))
         self.fuse(has_relu=True, required=False)
         self.keep_constants(site.layer)
 
     def symbolic_execution(self, input: Tensor) -> Tensor:
         return self.activated(self.placeholder(input, self.weight, self.bias, **self.quant))
+
+    def _stage(self, site: Site) -> Stage:
+        if not self._is_qdq:
+            reason = "PyXIR computes a Gemm in float, and rounds nothing to its positions"
+            return Stage(site, reason, "For the DPU, write it as a convolution whose kernel covers its input.")
+        if not fused_after(site):
+            return Stage(site, "no quantizer follows it directly", f"Give it an `output_quant`: {ACTIVATION_SPEC}.")
+        layer: Any = site.layer
+        if max(layer.in_features, layer.out_features) > MAX_CHANNELS:
+            return Stage(site, f"it has over {MAX_CHANNELS} features", "Use fewer, as after a pool.")
+        return Stage(site)

@@ -21,6 +21,7 @@ class PoolHandler(RoundingHandler):
     """With `pads_in_node`, the padding is a Pad node of its own wherever zeros serve.
 
     PyXIR takes a pool's own `pads` in the wrong order, so they are written only if all four are equal.
+    The Q/DQ form always has `pads`.
     """
 
     pads_in_node = False
@@ -39,7 +40,8 @@ class PoolHandler(RoundingHandler):
         self.stages.append(Stage(site, reason, "Use several smaller pools, or square ones."))
         self.is_global, self.pads = window.is_global, window.pads
         self.geometry = {"kernel_shape": window.kernel, "strides": window.strides}
-        self.has_pad_node = any(window.pads) and (self.pads_in_node or len(set(window.pads)) > 1)
+        needs_node = self.pads_in_node or len(set(window.pads)) > 1
+        self.has_pad_node = any(window.pads) and needs_node and not self._is_qdq
         return window
 
 
@@ -51,7 +53,8 @@ class MaxPool2dHandler(PoolHandler):
         if self.place(averages=False) is None:
             return
         if max(pair(getattr(operation(site), "dilation", 1))) > 1:
-            self.error("PyXIR refuses a dilated max pool.", "Use `dilation=1`.")
+            cause = "the DPU has no dilated max pool." if self._is_qdq else "PyXIR refuses a dilated max pool."
+            self.error(cause, "Use `dilation=1`.")
         (self.input,) = self.input_positions()
         if self.has_pad_node and not is_never_negative(site.producers[0]):
             self.has_pad_node = False  # its zeros would beat negative values
@@ -94,7 +97,7 @@ class AvgPool2dHandler(PoolHandler):
                 remedy = f"Use `DPUAvgPool2d` or `DPUAdaptiveAvgPool2d` from `core_plugin_{self.target}`."
                 self.error(f"it divides by {height * width}, where the DPU {factor}.", remedy)
         if self.on_cpu:
-            if len(set(self.pads)) > 1:
+            if len(set(self.pads)) > 1 and not self._is_qdq:
                 self.error("PyXIR misreads unequal padding on a pool.", "Pad all sides alike.")
             return
         self.fuse(has_relu=False)

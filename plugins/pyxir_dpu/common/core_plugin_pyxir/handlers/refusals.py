@@ -9,21 +9,16 @@ from core.backend import Site, torch_functions
 from core_plugin_pyxir.handlers.base import DPUHandler
 
 _ARITHMETIC = "sub subtract __sub__ __rsub__ mul multiply __mul__ __rmul__ div divide __truediv__ __rtruediv__"
+_SEQUENCES = (qnn.QuantConv1d, qnn.QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d)
+_AS_IMAGE = "Use the 2-D layer, on an input of height 1."
 _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
     (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, *torch_functions("batch_norm")): (
         "a batch norm has no integer form of its own on the DPU.",
         "`core.quantize` folds one that alone reads a convolution, if that shares its weights with no other layer.",
     ),
-    (qnn.QuantConv1d, qnn.QuantMaxPool1d, nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d): (
-        "PyXIR refuses 1-D layers.",
-        "Use the 2-D layer, on an input of height 1.",
-    ),
+    _SEQUENCES: ("PyXIR refuses 1-D layers.", _AS_IMAGE),
     (qnn.QuantConvTranspose1d, qnn.QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d): (
         "this target does not know the DPU's limits for a transposed convolution, so it cannot vouch for the result.",
-        "End the model before it, and compute the rest on the CPU.",
-    ),
-    (qnn.QuantUpsample, nn.Upsample, *torch_functions("interpolate")): (
-        "PyXIR leaves a Resize on the CPU, and with it all that follows.",
         "End the model before it, and compute the rest on the CPU.",
     ),
     (qnn.QuantScaleBias,): (
@@ -44,6 +39,7 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
         "Fold a constant into a convolution, or do this outside the model, as for the normalization of the input.",
     ),
 }
+_QDQ_REFUSALS = _REFUSALS | {_SEQUENCES: ("the DPU works only on images, and has no 1-D layers.", _AS_IMAGE)}
 
 
 class RefusalHandler(DPUHandler):
@@ -51,7 +47,8 @@ class RefusalHandler(DPUHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         if any(constant is None for constant in site.constants):
-            self.error(*next(refusal for kinds, refusal in _REFUSALS.items() if site.is_a(*kinds)))
+            refusals = _QDQ_REFUSALS if self._is_qdq else _REFUSALS
+            self.error(*next(refusal for kinds, refusal in refusals.items() if site.is_a(*kinds)))
 
     def symbolic_execution(self, *args: Any, **kwargs: Any) -> Any:
         """Only work on constants gets here."""

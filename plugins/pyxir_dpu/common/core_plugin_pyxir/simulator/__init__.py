@@ -1,4 +1,4 @@
-"""Runs a file of PyXIR's dialect in integers. It knows only the file, and uses nothing else of the plugin."""
+"""Runs a file of either form in integers. It knows only the file, and uses nothing else of the plugin."""
 
 from core_plugin_pyxir.simulator.execution import simulate
 

@@ -34,6 +34,11 @@ def leaky(x: Fixed) -> Fixed:
     return Fixed(np.where(x.codes < 0, x.codes * 26, x.codes << 8), x.position + 8)
 
 
+def relu6(x: Fixed) -> Fixed:
+    """On a rounded result. The cap is a code, so it is 6 only at position 4. Beyond that, saturation comes first."""
+    return Fixed(x.codes.clip(0, 96 if x.position <= 4 else 127), x.position)
+
+
 def _shift(amount: int, name: str, lowest: int, highest: int) -> int:
     if not lowest <= amount <= highest:
         raise Illegal(f"has {name} = {amount}, outside {lowest} to {highest}")
@@ -137,12 +142,13 @@ def _max_pool(
     ceil_mode: int = 0,
     auto_pad: bytes = b"VALID",
 ) -> Fixed:
-    if ceil_mode or max(dilations) > 1 or auto_pad != b"VALID" or len(set(pads)) > 1:
-        raise Illegal("has a ceil_mode, a dilation or a padding that PyXIR does not read right")
+    if ceil_mode or max(dilations) > 1 or auto_pad != b"VALID":
+        raise Illegal("has a ceil_mode, a dilation or an auto_pad")
     return _unmoved(functools.reduce(np.maximum, _taps(_padded(x.codes, pads, -128), kernel_shape, strides)), output, x)
 
 
-def _reciprocal(height: int, width: int) -> Fraction:
+def reciprocal(height: int, width: int) -> Fraction:
+    """What an average pool multiplies its sums by."""
     listed = {3: "7/64", 5: "10/256", 6: "7/256", 7: "21/1024", 14: "21/4096"}
     if height == width and height in listed:
         return Fraction(listed[height])
@@ -158,9 +164,9 @@ def _reciprocal(height: int, width: int) -> Fraction:
 def _average_pool(
     x: Fixed, *, output: int, kernel_shape: Ints, strides: Ints = (1, 1), pads: Ints = _NONE, count_include_pad: int = 0
 ) -> Fixed:
-    if len(set(pads)) > 1 or (any(pads) and not count_include_pad):
-        raise Illegal("has a padding that is unequal, or does not count")
-    factor = _reciprocal(*kernel_shape)
+    if any(pads) and not count_include_pad:
+        raise Illegal("has a padding that does not count")
+    factor = reciprocal(*kernel_shape)
     sums = functools.reduce(np.add, _taps(_padded(x.codes, pads), kernel_shape, strides))
     return Fixed(sums * factor.numerator, x.position + factor.denominator.bit_length() - 1)
 
