@@ -16,6 +16,7 @@ from core_plugin_qonnx.importer.assembly import assemble
 from core_plugin_qonnx.importer.batches import Batch
 from core_plugin_qonnx.importer.constants import Constant
 from core_plugin_qonnx.importer.file import CHANNELS_LAST, STANDARD, File, Input, Node, read, single_precision
+from core_plugin_qonnx.importer.model import ImportedGraph
 from core_plugin_qonnx.importer.operators import CONVERTERS, Call, Operand, transposed
 from core_plugin_qonnx.importer.values import Value, permute, to_first, to_last
 from core_plugin_qonnx.importer.verification import verify
@@ -86,17 +87,29 @@ def _convert(file: File, channels_first: bool) -> nn.Module:
         known.update(zip(filter(None, node.proto.output), results, strict=True))
         fixes_sizes |= call.fixes_sizes
     model = assemble(inputs, [as_value(known[name]) for name in file.outputs], fixes_sizes)
-    if model.fixes_sizes and (names := [each.name for each in file.inputs if each.is_open]):
-        cause = f"it leaves a size of the input {names[0]!r} open, and its operators depend on that size."
-        raise UnsupportedError(cause, "Export it with fixed sizes. The batch's may stay open.", file.name)
+    _refuse_open_sizes(file, model)
     return model
 
 
 def _sample(given: Input, first: Input, is_turned: bool) -> Value:
     x = torch.randn(given.shape, dtype=torch.float32)
     x = x.permute(to_first(x.dim())).contiguous() if is_turned else x
-    is_batched = bool(given.shape) and given.shape[:1] == first.shape[:1]
-    return Value(None, x, batch=Batch(0, 1, given.shape[0]) if is_batched else None)
+    return Value(None, x, batch=Batch(0, 1, given.shape[0]) if _is_batched(given, first) else None)
+
+
+def _is_batched(given: Input, first: Input) -> bool:
+    is_alike = given.shape[:1] == first.shape[:1] and (0 in given.open_axes) == (0 in first.open_axes)
+    return bool(given.shape) and is_alike
+
+
+def _refuse_open_sizes(file: File, model: ImportedGraph) -> None:
+    """Steps that hold only for the made-up sizes would be wrong for the user's."""
+    for each in file.inputs:
+        is_free = _is_batched(each, file.inputs[0]) and not model.runs_in_parts
+        for axis in each.open_axes:
+            if not (axis == 0 and is_free) and (model.fixes_sizes or model.runs_in_parts):
+                cause = f"it leaves dimension {axis} of the input {each.name!r} open, and its operators need that size."
+                raise UnsupportedError(cause, "Export it with a fixed input shape.", file.name)
 
 
 def _convert_channels_last(call: Call) -> Sequence[Operand]:

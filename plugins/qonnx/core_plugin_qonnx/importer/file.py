@@ -3,6 +3,7 @@
 import graphlib
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -15,8 +16,10 @@ from core import ConfigError, UnsupportedError
 STANDARD, QONNX, CHANNELS_LAST = "", "qonnx.custom_op.general", "qonnx.custom_op.channels_last"
 _ALIASES = {"ai.onnx": STANDARD} | dict.fromkeys(("onnx.brevitas", "finn.custom_op.general", "finn", "qonnx"), QONNX)
 _OLDEST_OPSET = 7
-_OPEN_SIZE = 32  # stands in for a size that the file leaves open
+# These stand in for sizes that the file leaves open. A batch of one would hide an operator that works across samples.
+_OPEN_BATCH, _OPEN_SIZE = 3, 32
 _MAX_ELEMENTS = 2**28
+_CHECKPOINTS = (b"PK\x03\x04", b"\x89HDF")  # how zip and HDF5 files start
 
 
 @attrs.frozen(eq=False)
@@ -33,11 +36,11 @@ class Node:
 
 @attrs.frozen
 class Input:
-    """`is_open` says that a size other than the batch's is symbolic, so that `shape` is made up."""
+    """`open_axes` have a symbolic size in the file, and a made-up one in `shape`."""
 
     name: str
     shape: tuple[int, ...]
-    is_open: bool
+    open_axes: tuple[int, ...]
 
 
 @attrs.frozen
@@ -74,9 +77,14 @@ def read(path: str | os.PathLike[str]) -> File:
 
 def _load(name: str) -> onnx.ModelProto:
     try:
-        model = onnx.load(name, format="protobuf", load_external_data=False)
+        content = Path(name).read_bytes()
     except OSError as error:
         raise ConfigError(f"it cannot be opened: {error.strerror}.", "Pass the path of a QONNX file.", name) from error
+    if content.startswith(_CHECKPOINTS):
+        remedy = "Load it in the library that wrote it, and export it as QONNX, as Brevitas's `export_qonnx` does."
+        raise ConfigError("it is an archive or a checkpoint of PyTorch or Keras, and no ONNX file.", remedy, name)
+    try:
+        model = onnx.load_model_from_string(content)
     except Exception as error:
         raise damaged("it is cut short, or is no ONNX file.", name) from error
     if not model.HasField("graph"):
@@ -128,11 +136,11 @@ def _input(value: onnx.ValueInfoProto, name: str) -> Input:
     if not tensor.HasField("shape"):
         raise UnsupportedError(f"the input {value.name!r} has no shape.", "Export it with a fixed input shape.", name)
     sizes = [dim.dim_value for dim in tensor.shape.dim]
-    shape = tuple(size if size > 0 else _OPEN_SIZE if axis else 1 for axis, size in enumerate(sizes))
+    shape = tuple(size if size > 0 else _OPEN_SIZE if axis else _OPEN_BATCH for axis, size in enumerate(sizes))
     if math.prod(shape) > _MAX_ELEMENTS:
         cause = f"the input {value.name!r} has the shape {shape}, which is too large to verify."
         raise UnsupportedError(cause, "Export it with a smaller input, such as a batch of one.", name)
-    return Input(value.name, shape, any(size <= 0 for size in sizes[1:]))
+    return Input(value.name, shape, tuple(axis for axis, size in enumerate(sizes) if size <= 0))
 
 
 def _node(proto: onnx.NodeProto, opset: int) -> Node:

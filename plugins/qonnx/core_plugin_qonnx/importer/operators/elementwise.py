@@ -123,14 +123,14 @@ def _binary(call: Call) -> Operand:
         factor, weight = sorted(constants, key=lambda x: x.format is not None)
         if factor.format is None and (factor.array > 0).all() and weight.shape == shape:
             return weight.times(factor.tensor)
-    return functools.reduce(functools.partial(arithmetic, function), operands)
+    return functools.reduce(functools.partial(_arithmetic, function), operands)
 
 
-def arithmetic(function: str, a: Operand, b: Operand) -> Value:
+def _arithmetic(function: str, a: Operand, b: Operand) -> Value:
     """A constant joins the layer before it as a bias, or becomes a `QuantScaleBias`, where it can."""
     rank, values = max(a.rank, b.rank), [x for x in (a, b) if isinstance(x, Value)]
     if values and all(x.rank == rank for x in values) and any(map(is_turned, values)):
-        turned = arithmetic(function, channels_first(a, rank), channels_first(b, rank))
+        turned = _arithmetic(function, channels_first(a, rank), channels_first(b, rank))
         return permute(turned, to_last(rank))
     if function in ("add", "mul", "maximum", "minimum") and isinstance(a, Constant):
         a, b = b, a

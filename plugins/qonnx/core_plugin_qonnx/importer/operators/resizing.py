@@ -30,11 +30,8 @@ def _resize(call: Call) -> Value:
             y = apply(layer, permute(x, order))
             call.fixes_sizes = layer.size is not None or not _has_scales(call)
             return permute(y, to_last(x.rank)) if is_last else y
-    if mode != "nearest":
-        coordinates = call.attribute("coordinate_transformation_mode", "asymmetric" if call.node.opset < 11 else "")
-        cause = f"torch has no {mode} interpolation with these {coordinates or 'half_pixel'} coordinates and options."
-        raise call.unsupported(cause, "Export it with `nearest`, or with `half_pixel` or `align_corners` coordinates.")
-    return _gathered(call, x)
+    remedy = "Export it with `nearest` and a whole factor, or with `half_pixel` or `align_corners` coordinates."
+    raise call.unsupported(f"torch has no {mode} interpolation with these coordinates and options.", remedy)
 
 
 def _run(call: Call, x: Tensor) -> Tensor:
@@ -63,17 +60,6 @@ def _candidates(
     for style in styles:
         yield QuantUpsample(scale_factor=tuple(factors[2:]), **style)
         yield QuantUpsample(tuple(after[2:]), **style)
-
-
-def _gathered(call: Call, x: Value) -> Value:
-    """Nearest neighbours by their indices, which the reference gives when it resizes them."""
-    call.fixes_sizes, shape = True, x.shape
-    for dim, size in enumerate(shape):
-        indices = torch.arange(size, dtype=torch.float32).expand(*shape[:dim], *shape[dim + 1 :], size)
-        taken = _run(call, indices.movedim(-1, dim)).movedim(dim, -1).reshape(-1, call.shape[dim])[0].long()
-        if taken.tolist() != list(range(size)):
-            x = apply("index_select", x, stored(taken), dim=dim)
-    return x
 
 
 @converts("DepthToSpace")

@@ -8,8 +8,7 @@ from core.nn import QuantConv1d, QuantConv2d, QuantConvTranspose1d, QuantConvTra
 from core_plugin_qonnx.importer.activations import as_value
 from core_plugin_qonnx.importer.constants import Constant
 from core_plugin_qonnx.importer.operators.call import Call, Operand, converts
-from core_plugin_qonnx.importer.operators.elementwise import arithmetic
-from core_plugin_qonnx.importer.operators.parameters import apply_weighted, by_channel
+from core_plugin_qonnx.importer.operators.parameters import apply_weighted, with_bias
 from core_plugin_qonnx.importer.operators.shapes import transposed
 from core_plugin_qonnx.importer.operators.windows import padded, window_of
 from core_plugin_qonnx.importer.values import Value, apply, permute, reshape, stored
@@ -74,7 +73,6 @@ def _convolve(call: Call, kind: str, x: Value, **options: Any) -> Value:
 
 @converts("MatMul")
 def _matmul(call: Call) -> Value:
-    _ = call.expected  # raises if the shapes do not fit
     return _product(call, call.operand(0), call.operand(1))
 
 
@@ -84,10 +82,10 @@ def _gemm(call: Call) -> Value:
         transposed(call.operand(place), (1, 0)) if call.attribute(name) else call.operand(place)
         for place, name in enumerate(("transA", "transB"))
     )
-    alpha, beta, term, shape = call.attribute("alpha", 1.0), call.attribute("beta", 1.0), call.optional(2), call.shape
+    alpha, beta, term = call.attribute("alpha", 1.0), call.attribute("beta", 1.0), call.optional(2)
     y = _product(call, a, b)
-    if isinstance(term, Constant) and alpha * beta > 0 and by_channel(term, shape, 1):
-        y, term = arithmetic("add", y, term if alpha == beta else term.times(beta / alpha)), None
+    if isinstance(term, Constant) and alpha * beta > 0 and (fused := with_bias(y, term.times(beta / alpha))):
+        y, term = fused, None
     y = y if alpha == 1 else apply("mul", y, stored(alpha))
     if term is None or beta == 0:
         return y
