@@ -20,10 +20,12 @@ def simulate(proto, inputs, io_type="io_parallel"):
         from qonnx.util.cleanup import cleanup_model
 
         model, inputs = cleanup_model(ModelWrapper(proto, make_deepcopy=True)), np.asarray(inputs)
-        if model.get_nodes_by_op_type("Conv"):
+        if any(model.get_nodes_by_op_type(op) for op in ("Conv", "MaxPool")):
             model = model.transform(ConvertToChannelsLastAndClean(make_input_channels_last=True))
             inputs = np.moveaxis(inputs, 1, -1)
         model = cleanup_model(model.transform(GemmToMatMul()))
+        for node in model.get_nodes_by_op_type("Reshape") if io_type == "io_stream" else ():
+            model.rename_tensor(node.output[0], node.name)
         options = {"granularity": "name", "backend": "Vitis", "default_precision": "fixed<48,16>"}
         config = hls4ml.utils.config_from_onnx_model(model, **options)
         design = hls4ml.converters.convert_from_onnx_model(

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from dataflow_networks import random_network, rich_in_ties
 from float_networks import Residual, settled
 from hls4ml_flow import simulate
@@ -110,6 +111,62 @@ def test_upsampling_scale_bias_dropout_and_learned_widths():
     )
     x = rich_in_ties(16, 2, 4, 4)
     assert_simulates(calibrated(model, x), x, "io_stream")
+
+
+def test_leaky_relus():
+    layers = [qnn.QuantActivation(nn.LeakyReLU(slope), fixed(0.125, 6)) for slope in (0.125, 0.5, 2.0**-7, 1, 2, 0)]
+    layers += [nn.LeakyReLU(2.0**-10), qnn.QuantActivation(nn.LeakyReLU(0.25), fixed(0.25, 4, rounding="half_up"))]
+    branches = Lambda(lambda m, x: torch.cat([layer(x) for layer in m.layers], 1), layers=nn.ModuleList(layers))
+    model = nn.Sequential(qnn.QuantIdentity(fixed(1 / 16)), branches)
+    assert_simulates(model.eval(), torch.arange(-128, 128).view(-1, 2) / 16)
+
+
+@pytest.mark.parametrize("io_type", ["io_parallel", "io_stream"])
+def test_a_float_network_on_sequences(io_type):
+    model = nn.Sequential(
+        *(nn.MaxPool1d(2), nn.Conv1d(2, 3, 3, padding=1), nn.BatchNorm1d(3), nn.LeakyReLU(0.125), nn.AvgPool1d(2)),
+        *(nn.AvgPool1d(4, 2, 1), nn.Conv1d(3, 4, 1), Lambda(lambda _, x: F.max_pool1d(F.leaky_relu(x, 0.25), 3))),
+        *(nn.Flatten(), nn.Linear(8, 3)),
+    )
+    x = rich_in_ties(16, 2, 50)
+    assert_simulates(calibrated(core.quantize(settled(model), "hls4ml", x[:1]), x), x, io_type)
+
+
+def test_max_pools_on_sequences_without_a_convolution():
+    pools = qnn.QuantMaxPool1d(3, 2), nn.MaxPool1d(2, 1), nn.AdaptiveMaxPool1d(1)
+    x = rich_in_ties(16, 3, 11)
+    assert_simulates(calibrated(nn.Sequential(qnn.QuantIdentity(po2(6)), *pools), x), x)
+
+
+def test_a_pooled_sequence_with_two_readers():
+    def forward(m, x):
+        x = F.max_pool1d(m.first(x), 2)
+        return torch.cat([m.conv(x).flatten(1), x.mean(-1)], 1)
+
+    conv, x = qnn.QuantConv1d(3, 2, 3, weight_quant=po2(4), bias=False), rich_in_ties(16, 3, 8)
+    assert_simulates(calibrated(Lambda(forward, first=qnn.QuantIdentity(po2(6)), conv=conv), x), x)
+
+
+def test_the_remedies_for_broadcasting_and_for_a_tensor_read_twice():
+    def forward(m, x):
+        x = m.stem(x)
+        x = m.gated(x * m.spread(m.gate(x.mean((2, 3), keepdim=True))))
+        return (x * m.own(x)).flatten(1)
+
+    parts = {"stem": qnn.QuantConv2d(2, 3, 3, bias=False, input_quant=po2(5), weight_quant=po2(4), output_quant=po2(5))}
+    parts |= {name: qnn.QuantIdentity(po2(5)) for name in ("gate", "gated", "own")}
+    x = rich_in_ties(16, 2, 6, 6)
+    assert_simulates(calibrated(Lambda(forward, spread=qnn.QuantUpsample(scale_factor=4), **parts), x), x)
+
+
+def test_the_remedy_for_branches_of_a_sequence():
+    def forward(m, x):
+        x = m.stem(x).relu()
+        return m.head(F.max_pool2d(torch.cat([x + m.body(x), x], 1), (2, 1)).flatten(1))
+
+    parts = {"stem": nn.Conv2d(2, 3, (3, 1)), "body": nn.Conv2d(3, 3, (3, 1), padding=(1, 0)), "head": nn.Linear(18, 2)}
+    x = rich_in_ties(16, 2, 8).unsqueeze(-1)
+    assert_simulates(calibrated(core.quantize(Lambda(forward, **parts).eval(), "hls4ml", x[:1]), x), x)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 1))))

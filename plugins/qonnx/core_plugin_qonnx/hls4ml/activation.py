@@ -1,5 +1,7 @@
 """Activations. Each quantizer becomes one or more Quant nodes that are plain fixed-point casts."""
 
+import math
+
 import attrs
 import torch
 from torch import Tensor, nn
@@ -15,14 +17,12 @@ from core_plugin_qonnx.nodes import Add, Quant, plain_grid, rounding_nodes
 class ActivationHandler(ONNXBaseHandler):
     handled_layer = (
         *(QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh),
-        *(nn.ReLU, *torch_functions("relu")),
+        *(nn.LeakyReLU, nn.ReLU, *torch_functions("leaky_relu relu")),
     )
 
     def prepare_for_export(self, site: Site) -> None:
         function = site.operation
-        if not isinstance(function, nn.ReLU | nn.Identity | nn.Hardtanh):
-            raise UnsupportedError(*APPROXIMATED)
-        self.nodes = nn.Sequential(nn.ReLU()) if isinstance(function, nn.ReLU) else nn.Sequential()
+        self.nodes = nn.Sequential(*_function_nodes(function))
         grid = site.output_grid if site.quantizes else None
         if grid is None:
             if isinstance(function, nn.Hardtanh):
@@ -48,6 +48,22 @@ class ActivationHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         result: Tensor = self.nodes(x)
         return result
+
+
+def _function_nodes(function: object) -> list[nn.Module]:
+    """What comes before the casts. A clip is left to them."""
+    if isinstance(function, nn.Identity | nn.Hardtanh):
+        return []
+    if not isinstance(function, nn.ReLU | nn.LeakyReLU):
+        raise UnsupportedError(*APPROXIMATED)
+    slope = float(function.negative_slope) if isinstance(function, nn.LeakyReLU) else 0.0
+    if slope == 0:
+        return [nn.ReLU()]
+    if math.frexp(slope)[0] != 0.5:
+        nearest = 2.0 ** round(math.log2(slope)) if 0 < slope < math.inf else 0.125
+        cause = f"its slope {slope:g} is no positive power of two, so hls4ml may compute other values."
+        raise UnsupportedError(cause, f"Use `negative_slope={nearest}`.")
+    return [nn.LeakyReLU(slope)]
 
 
 def _integers(grid: Grid, low: float, high: float) -> list[nn.Module]:

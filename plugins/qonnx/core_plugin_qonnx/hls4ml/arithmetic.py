@@ -25,9 +25,14 @@ class ArithmeticHandler(ONNXBaseHandler):
     def prepare_for_export(self, site: Site) -> None:
         self.varying = [index for index, constant in enumerate(site.constants) if constant is None]
         if any(site.input_shapes[index] != site.output_shape for index in self.varying):
-            raise UnsupportedError("hls4ml broadcasts only constants.", "Give both branches one shape.")
-        if site.function in _DIVISIONS and (self.varying[-1:] == [1] or site.kwargs):
-            raise UnsupportedError("hls4ml divides only by a constant, without rounding.", "Use a quantizer to round.")
+            remedy = "Give both branches one shape. `QuantUpsample(scale_factor=side)` spreads a pixel over a square."
+            raise UnsupportedError("hls4ml broadcasts only constants.", remedy)
+        if site.function in _DIVISIONS and self.varying[-1:] == [1]:
+            remedy = "Return both operands, and divide outside the model."
+            raise UnsupportedError("hls4ml divides only by a constant.", remedy)
+        if site.function in _DIVISIONS and site.kwargs:
+            remedy = "Write `x / constant`. To floor it, add `QuantIdentity(Int(8, scale=Fixed(1), rounding='floor'))`."
+            raise UnsupportedError("hls4ml divides without options, such as a `rounding_mode`.", remedy)
         if len(self.varying) == 2 and len(site.input_shapes[0]) == 3:
             raise UnsupportedError("it joins two sequences, on which qonnx's channels-last step never ends.", AS_IMAGE)
         if len(self.varying) == 1:

@@ -35,7 +35,7 @@ class ShieldForks(ir.passes.InPlacePass):
 
 def _refuse_twins(node: ir.Node) -> None:
     if node.op_type in ("Add", "Sub", "Mul", "Concat") and node.inputs[0] is node.inputs[1]:
-        remedy = "Multiply by a constant, or use QuantEltwiseAdd or QuantCat with an `input_quant`."
+        remedy = "Pass one of the two through a QuantIdentity of its own. For `x + x`, write `2 * x`."
         name = (node.outputs[0].name or "").removesuffix("/output")
         raise UnsupportedError("it reads one tensor twice, which qonnx's cleanup cannot wire.", remedy, name)
 

@@ -1,7 +1,7 @@
 """The manager of the `hls4ml` target."""
 
 from core.backend import Site
-from core_plugin_qonnx.hls4ml import activation, arithmetic, matrix, plain, refusals
+from core_plugin_qonnx.hls4ml import activation, arithmetic, matrix, plain, pooling, refusals
 from core_plugin_qonnx.hls4ml.fences import Fences
 from core_plugin_qonnx.hls4ml.forks import ShieldForks
 from core_plugin_qonnx.manager import QONNXManager
@@ -14,8 +14,9 @@ class HLS4MLManager(QONNXManager):
     name = "hls4ml"
     handlers = (
         *(activation.ActivationHandler, arithmetic.ArithmeticHandler, refusals.RefusalHandler),
-        *(matrix.AvgPoolHandler, matrix.ConvHandler, matrix.LinearHandler, plain.BatchNormHandler, plain.CatHandler),
-        *(plain.CopyHandler, plain.MaxPoolHandler, plain.ReshapeHandler, plain.ScaleBiasHandler, plain.UpsampleHandler),
+        *(matrix.ConvHandler, matrix.LinearHandler, pooling.AvgPoolHandler, pooling.MaxPoolHandler),
+        *(plain.BatchNormHandler, plain.CatHandler, plain.CopyHandler, plain.ReshapeHandler),
+        *(plain.ScaleBiasHandler, plain.UpsampleHandler),
     )
     onnx_passes = (Fences(), ShieldForks())
     recipe = HLS4ML_RECIPE

@@ -9,14 +9,11 @@ from torch import Tensor, nn
 
 from core import UnsupportedError
 from core.backend import Site, torch_functions
-from core.backend.onnx import Kernel2dApplHandler, NoOpHandler, ONNXBaseHandler
-from core.backend.onnx.ops import max_pool
-from core.nn import QuantCat, QuantDropout, QuantMaxPool1d, QuantMaxPool2d, QuantScaleBias, QuantUpsample
-from core_plugin_qonnx.hls4ml.sites import AS_IMAGE, connected, require_rank
+from core.backend.onnx import NoOpHandler, ONNXBaseHandler
+from core.nn import QuantCat, QuantDropout, QuantScaleBias, QuantUpsample
+from core_plugin_qonnx.hls4ml.sites import KEEP_LENGTH, connected, require_rank
 from core_plugin_qonnx.nodes import ByChannel
 from core_plugin_qonnx.placeholders import resize_by
-
-_MAX_POOLS = torch_functions("max_pool1d max_pool2d")
 
 
 class CopyHandler(NoOpHandler):
@@ -62,14 +59,14 @@ class UpsampleHandler(ONNXBaseHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         if len(site.input_shapes[0]) != 4:
-            raise UnsupportedError("hls4ml upsamples only images.", AS_IMAGE)
+            raise UnsupportedError("hls4ml upsamples only square images.", KEEP_LENGTH)
         assert site.output_shape is not None
         if site.input_shapes[0][2] != site.input_shapes[0][3]:
             cause = "hls4ml swaps the height and the width when it upsamples, so the image must be square."
-            raise UnsupportedError(cause, "Pad the model's input to a square.")
+            raise UnsupportedError(cause, "Pad the input to a square before it enters the model.")
         if not any(isinstance(each.layer, nn.Conv2d) for each in connected(site)):
             cause = "hls4ml upsamples along the wrong dimensions in a model without a convolution."
-            raise UnsupportedError(cause, "Upsample outside the model.")
+            raise UnsupportedError(cause, "Put a QuantConv2d before or after it, or upsample outside the model.")
         self.factor = factor = site.output_shape[2] // site.input_shapes[0][2] or 1
         self.roi, self.scales = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.tensor([1.0, factor, factor, 1.0]))
         probe = torch.randn(site.input_shapes[0], generator=torch.Generator().manual_seed(0))
@@ -95,24 +92,6 @@ class ReshapeHandler(ONNXBaseHandler):
         return x if x.shape == self.shape else x.reshape(self.shape)
 
 
-class MaxPoolHandler(ONNXBaseHandler):
-    handled_layer = (QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d, *_MAX_POOLS)
-
-    def prepare_for_export(self, site: Site) -> None:
-        if len(site.input_shapes[0]) != 4 or site.output_shape is None:
-            cause = "hls4ml reads a max pool right only on a batch of images, and without indices."
-            raise UnsupportedError(cause, AS_IMAGE)
-        self.window = window = Kernel2dApplHandler.window(site, site.operation)
-        if max(window.pop("dilations")) > 1 or any(window["pads"]):
-            cause = "hls4ml's pools have no padding and no dilation."
-            raise UnsupportedError(cause, "Use `padding=0`, `dilation=1` and no `ceil_mode`.")
-        if window["strides"] != window["kernel_shape"]:
-            self.warn("with `io_stream`, hls4ml needs a stride as large as the kernel.", "Use `io_parallel`.")
-
-    def symbolic_execution(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return max_pool(x, **self.window)
-
-
 class CatHandler(ONNXBaseHandler):
     """Two tensors at a time."""
 
@@ -121,8 +100,11 @@ class CatHandler(ONNXBaseHandler):
     def prepare_for_export(self, site: Site) -> None:
         require_rank(site, 2, 3, 4)
         assert site.output_shape is not None
-        if any(constant is not None for constant in site.constants) or site.output_shape[0] != 1:
-            raise UnsupportedError("hls4ml joins only branches, and not along the batch.", "Use `dim=1`.")
+        if any(constant is not None for constant in site.constants):
+            remedy = "Leave the constant out, and add its share to the next layer's bias."
+            raise UnsupportedError("hls4ml joins only branches, and no constant.", remedy)
+        if site.output_shape[0] != 1:
+            raise UnsupportedError("hls4ml joins nothing along the batch.", "Use `dim=1`.")
         sizes = zip(site.input_shapes[0], site.output_shape, strict=True)
         self.dim = next((dim for dim, (before, after) in enumerate(sizes) if before != after), 1)
 
