@@ -57,9 +57,10 @@ def _run_standard(proto: onnx.NodeProto, feeds: dict[str, np.ndarray], opset: in
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        providers = ["CPUExecutionProvider"]
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
         return list(session.run(None, feeds))
     except Exception as error:
         if not any(words in str(error) for words in ("NOT_IMPLEMENTED", "Dilation not supported", "official support")):
             raise
-    return list(ReferenceEvaluator(model).run(None, feeds))  # valid ONNX that ONNX Runtime lacks
+    return [np.asarray(x) for x in ReferenceEvaluator(model).run(None, feeds)]  # valid ONNX that ONNX Runtime lacks
