@@ -125,7 +125,7 @@ class DPUHandler(ONNXBaseHandler):
         """Call it after `keep_bounds`. `position` is that of the convolution's result, if the clip is part of one."""
         if not self._is_qdq:
             return Stage(site, "PyXIR cannot express a ReLU6 or any other clip for the DPU", "Use a ReLU.")
-        if position is None or (self.low, self.high) != (0, 6):
+        if position is None or [float(self.get_buffer(name)) for name in ("low", "high")] != [0, 6]:
             return Stage(site, "the DPU's only clip is a ReLU6 that is part of a convolution", "Use a ReLU.")
         if position < RELU6_POSITION:
             reason = f"the DPU's ReLU6 stops at the code 96, which is {96 * 2.0**-position:g} at position {position}"

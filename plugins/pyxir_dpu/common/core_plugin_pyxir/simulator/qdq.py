@@ -12,7 +12,10 @@ from core_plugin_pyxir.simulator.operators import OPERATORS, Fixed, Illegal, lea
 
 _AVERAGES = ("AveragePool", "GlobalAveragePool")
 _NEUTRAL = {"auto_pad": b"NOTSET", "ceil_mode": 0, "storage_order": 0, "alpha": 1.0, "beta": 1.0, "transA": 0}
-_DEFAULTS = {"Conv": {"strides": (1, 1), "dilations": (1, 1), "group": 1}, "MaxPool": {"strides": (1, 1)}}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "Conv": {"strides": (1, 1), "dilations": (1, 1), "group": 1},
+    "MaxPool": {"strides": (1, 1)},
+}
 
 
 def run(model: onnx.ModelProto, constants: dict[str, np.ndarray], feeds: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -42,7 +45,7 @@ class _Execution:
     def step(self, node: onnx.NodeProto) -> None:
         if node.output[0] in self._done:
             return
-        given = [self.values[name] if name else None for name in node.input]
+        given: list[Any] = [self.values[name] if name else None for name in node.input]
         if node.op_type == "QuantizeLinear":
             self.values[node.output[0]] = entered(given[0], self._position(node)).codes.astype("int8")
         elif node.op_type == "DequantizeLinear":
