@@ -13,6 +13,7 @@ from core.backend.registry import Registry
 from core.backend.report import Report
 from core.backend.steps import save
 from core.backend.verification.outputs import Batches, Verification, verify_file
+from core.backend.verification.ties import lowest_index_first
 from core.errors import ConfigError, CoreError, VerificationError
 from core.graph.batches import Calls
 from core.graph.inputs import Inputs, Tree
@@ -27,13 +28,16 @@ class Artifact:
         model: What the target wrote: a `ModelProto` for ONNX targets.
         verification: How it compared with the model, or None after `verify=False`.
         report: The warnings that `core.check` would give.
+        manager: The `BaseManager` that wrote it, with that export's options.
+        example: Input tensors that the file takes, in order.
     """
 
     def __init__(self, manager: Any, model: Any, prepared: Prepared, lowered: LoweredModel, report: Report) -> None:
         self.model = model
         self.report = report
         self.verification: Verification | None = None
-        self._manager = manager
+        self.manager = manager
+        self.example = lowered.example
         self._lowered = lowered
         self._example = prepared.example
         self._looped = prepared.looped
@@ -43,7 +47,7 @@ class Artifact:
 
     def save(self, path: PathLike) -> None:
         """Writes the file. After a failure, a file that was there before is whole, and no other is left."""
-        save(self._manager, self.model, path)
+        save(self.manager, self.model, path)
 
     @isolated()
     def run(self, *inputs: Any, **named: Any) -> Any:
@@ -61,16 +65,16 @@ class Artifact:
         return self._outputs.join(self._run_each(tensors) if self._looped else self._run(tensors))
 
     def __repr__(self) -> str:
-        return f"Artifact(target={self._manager.name!r}, {self.verification or 'Not verified.'})"
+        return f"Artifact(target={self.manager.name!r}, {self.verification or 'Not verified.'})"
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         try:
-            outputs = self._manager.run(self.model, *tensors)
+            outputs = self.manager.run(self.model, *tensors)
         except CoreError:
             raise
         except Exception as error:
             remedy = "Replace the operator that the message names, or report this to the makers of the target."
-            raise VerificationError(f"{self._manager.executor} cannot run the file: {error}", remedy) from error
+            raise VerificationError(f"{self.manager.executor} cannot run the file: {error}", remedy) from error
         return [_as_tensor(x) for x in ([outputs] if isinstance(outputs, Tensor | np.ndarray) else outputs)]
 
     def _run_each(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -88,20 +92,21 @@ class Artifact:
         return [torch.cat(parts)[: inputs.batch_size] for parts in zip(*runs, strict=True)]
 
     def _inspect(self, tensors: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Tensor]:
-        found = self._manager.inspect(self.model, tensors, keys)
+        found = self.manager.inspect(self.model, tensors, keys)
         if found is None:
             return self._lowered.inspect(*[x.clone() for x in tensors])[1]
         found = dict(found)  # so that each array is freed as it is copied
         return self._lowered._decoded({key: _as_tensor(found.pop(key)) for key in list(found)})
 
     def _verify(self, prepared: Prepared, batches: Batches, drawn: Iterable[Batches], description: str) -> Verification:
-        return verify_file(prepared, batches, drawn, self._run, self._inspect, self._manager.executor, description)
+        with lowest_index_first(prepared.sites.values()):
+            return verify_file(prepared, batches, drawn, self._run, self._inspect, self.manager.executor, description)
 
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
         with isolated():
             copy = eval_copy(model)
-            handled = Registry(type(self._manager)).handled_classes
-            prepared = prepare(copy, self._example, handled, self._manager.single_sample)
+            handled = Registry(type(self.manager)).handled_classes
+            prepared = prepare(copy, self._example, handled, self.manager.single_sample)
             parts = (part for inputs in Calls(copy, batches) for part in self._fitted(inputs))
             result = self._verify(prepared, parts, (), "the given batches")
         if not result.samples:

@@ -21,6 +21,8 @@ class BaseHandler(nn.Module, ABC):
         handled_layer: A layer class, a torch function, or a tuple of these.
         grid_kinds: The values of `Grid.kind` that it can write. A site that involves any other is refused before
             `prepare_for_export`. A subclass does not inherit this: a class that says nothing takes `int` and `binary`.
+        gives_way_for: Those of its layers that another handler may take over. List the layers that a released target
+            gains, since a plugin may have a handler for them already.
         takes_encoded: Whether `forward` gets what the handlers before it returned, without their `decode`.
         site: The site that this handler serves. It is set before `prepare_for_export`.
         manager: The manager of this export, which holds its options. It is set with `site`.
@@ -29,6 +31,7 @@ class BaseHandler(nn.Module, ABC):
 
     handled_layer: ClassVar[Any] = ()
     grid_kinds: ClassVar[tuple[str, ...]] = ("int", "binary")
+    gives_way_for: ClassVar[tuple[Any, ...]] = ()
     takes_encoded: bool = False
     site: Site
     manager: Any

@@ -64,6 +64,7 @@ class Registry:
             # Within one distribution, a handler replaces the one that it subclasses.
             replaced = {(base, origin) for handler, origin in rivals.items() for base in handler.__mro__[1:]}
             left = {handler: origin for handler, origin in rivals.items() if (handler, origin) not in replaced}
+            left = {handler: left[handler] for handler in left if candidate not in handler.gives_way_for} or left
             if len(left) > 1:
                 names = " and ".join(f"{handler.__name__} from {origin}" for handler, origin in left.items())
                 remedy = "Uninstall one of them, or let one handle a subclass of the layer."

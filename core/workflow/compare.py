@@ -99,7 +99,7 @@ def compare(
         if not isinstance(candidate, Artifact):
             return found
         one = next(candidate._fitted(first.take(1)))
-        names = [x._manager.executor if isinstance(x, Artifact) else "PyTorch" for x in (reference, candidate)]
+        names = [x.manager.executor if isinstance(x, Artifact) else "PyTorch" for x in (reference, candidate)]
         costs = *_size_and_latency(candidate, one), *_size_and_latency(reference, one)
     return Comparison(found.agreement, found.sqnr, found.samples, *costs, (names[0], names[1]))
 
@@ -190,8 +190,8 @@ def _tensors(result: Any) -> list[Tensor]:
 
 def _size_and_latency(side: nn.Module | Artifact, inputs: Inputs) -> tuple[int, float]:
     if isinstance(side, Artifact):
-        run, tensors = side._manager.executor_for_timing(side.model), next(side._fitted(inputs)).tensors
-        return saved_size(side._manager, side.model), _latency(lambda: run(*tensors))
+        run, tensors = side.manager.executor_for_timing(side.model), next(side._fitted(inputs)).tensors
+        return saved_size(side.manager, side.model), _latency(lambda: run(*tensors))
     model, inputs = unwrap(side), _bound(side, inputs)
     with eval_mode(model):  # reading a result waits for the device
         seconds = _latency(lambda: [y.cpu() for y in contents(inputs.cloned().call(model)) if isinstance(y, Tensor)])

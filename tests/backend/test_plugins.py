@@ -156,3 +156,9 @@ def test_a_broken_add_on_is_a_warning_for_other_targets(install, source):
     install("acme-toy", TOY)
     install("acme-broken", source)
     assert [(p.layer, p.severity) for p in core.check(mlp(), "toy", X).problems] == [("acme-broken", "warning")]
+
+
+def test_a_handler_that_gives_way_loses_a_tie(install):
+    install("acme-toy", TOY)
+    install("acme-rival", RIVAL.replace("HANDLED", "gives_way_for = (QuantIdentity,)"))
+    assert core.check(nn.Sequential(QuantIdentity()), "toy", X).problems == ()

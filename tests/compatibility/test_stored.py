@@ -16,6 +16,7 @@ from float_networks import Mobile
 from stored import EXPORTS, TARGETS, decoder, network, quantized, residual_for, with_quantized_layers
 
 import core
+from core.backend.handler import handled_by
 from core.nn import QuantReLU
 
 STORED = Path(__file__).parent / "stored"
@@ -97,6 +98,14 @@ def test_every_name_that_a_pickle_can_hold_resolves(folder):
             content = archive.read(next(each for each in archive.namelist() if each.endswith("data.pkl")))
         used = {name.replace(" ", ":") for op, name, _ in pickletools.genops(content) if op.name == "GLOBAL"}
         assert {name for name in used if name.startswith("core")} <= set(names)
+
+
+@each_version
+def test_a_layer_that_a_target_has_gained_may_still_have_a_vendors_handler(folder):
+    for target, released in json.loads((folder / "handled.json").read_text()).items():
+        for handler in core.targets()[target].handlers:
+            held = {layer.__name__ for layer in handled_by(handler) if layer not in handler.gives_way_for}
+            assert held - {"QuantProduct"} <= set(released), (target, handler)  # that class is as new as its handlers
 
 
 @each_version

@@ -18,6 +18,7 @@ from torch import nn
 
 import core
 from core import nn as qnn
+from core.backend.handler import handled_by
 from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, LearnedBits, MeanSigma, MinMax, Percentile, Ternary
 
 
@@ -161,6 +162,7 @@ def write_pickled_names(folder):
         *("core.tensor.grid", "core.tensor.quant_tensor", "core.function.autograd_ste_ops", "core.workflow.bit_loss"),
         *("core.graph.module", "core.graph.runtime", "core.graph.scripted", "core.backend.onnx.debug"),
         *("core.quant.recipe", "core_plugin_pyxir.constraints", "core_plugin_pyxir.layers"),
+        *("core_plugin_qonnx.importer.model", "core_plugin_qonnx.importer.modules"),
     ]
     names = ["core.graph.module:_blank", "core.quant.state:check_checkpoint"]
     for module in modules:
@@ -169,6 +171,13 @@ def write_pickled_names(folder):
             if is_named and value.__module__ == module and not inspect.isabstract(value):
                 names.append(f"{module}:{name}")
     (folder / "pickled_names.txt").write_text("\n".join(sorted(names)) + "\n")
+
+
+def write_handled_layers(folder):
+    def names(target):
+        return sorted({layer.__name__ for handler in core.targets()[target].handlers for layer in handled_by(handler)})
+
+    (folder / "handled.json").write_text(json.dumps({target: names(target) for target in TARGETS}))
 
 
 def write(folder):
@@ -190,6 +199,7 @@ def write(folder):
     write_decoder(folder)
     write_residuals(folder)
     write_pickled_names(folder)
+    write_handled_layers(folder)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,11 @@ class Kit:
         first = [self.entry(), self.conv(1, 12, 3, padding=1), self.act(), nn.MaxPool2d(2)]
         return nn.Sequential(*first, self.conv(12, 16, 3), self.act(), nn.Flatten(), self.linear(64, 32), self.head(32))
 
+    def strided(self):
+        """Without pools, which FINN has only in HLS."""
+        first = [self.entry(), self.conv(1, 8, 3, padding=1), self.act(), self.conv(8, 12, 3, stride=2), self.act()]
+        return nn.Sequential(*first, nn.Flatten(), self.linear(108, 32), self.head(32))
+
     def depthwise(self):
         block = [self.conv(8, 8, 3, padding=1, stride=2, groups=8), self.act(), self.conv(8, 16, 1)]
         pool = [self.act(return_quant_tensor=True), QuantAvgPool2d(2, output_quant=Trunc(self.bits))]

@@ -1,5 +1,7 @@
 """A handler's input, and the nodes that bring it into the form that the handler needs."""
 
+from collections.abc import Callable
+
 import attrs
 import torch
 from torch import Tensor, nn
@@ -8,22 +10,22 @@ from core import Grid, UnsupportedError
 from core_plugin_finn.datatypes import IntType
 from core_plugin_finn.layout import by_channel, channels_first, channels_last
 from core_plugin_finn.placeholders import annotate, mul
-from core_plugin_finn.streams import Step, Stream, Wire
+from core_plugin_finn.streams import Step, Stream, Wire, spread
 from core_plugin_finn.thresholds import MAX_BITS, Thresholding, find_thresholds, probes
 
-_EXACT = 2**24  # FINN keeps integers in float32
+EXACT = 2**24  # FINN keeps integers in float32
 _QUANTIZE_INPUT = "Put a quantized activation, such as QuantIdentity, before it, or use a layer with an `input_quant`."
 
 
 class Quantization:
-    """A grid, as it applies to tables."""
+    """A grid, as it applies to tables that have `copies` neighbouring columns for each of its channels."""
 
-    def __init__(self, grid: Grid, rank: int) -> None:
+    def __init__(self, grid: Grid, rank: int, copies: int = 1) -> None:
         scale = by_channel(grid.scale, rank)
         if scale is None:
             raise UnsupportedError("its scale varies within a channel.", "Use one scale, or one for each channel.")
-        self.scale = scale
-        self.zero_point = torch.zeros(1) if grid.zero_point is None else grid.zero_point.detach().flatten()
+        self.scale = scale = spread(scale, copies)
+        self.zero_point = spread(torch.zeros(1) if grid.zero_point is None else grid.zero_point.flatten(), copies)
         self.grid = attrs.evolve(grid, scale=scale, zero_point=None if grid.zero_point is None else self.zero_point)
 
     def levels(self, table: Tensor) -> Tensor:
@@ -42,16 +44,16 @@ class Quantization:
         return Wire(low=low, high=high, gain=self.scale, datatype=datatype, binary=self.grid.kind == "binary")
 
 
-class Multiplier(nn.Module):
-    """A Mul by whole numbers, which FINN builds in integers."""
+class WithIntegers(nn.Module):
+    """A Mul or an Add with a whole number for each channel, which FINN builds in integers."""
 
-    def __init__(self, factor: Tensor) -> None:
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], numbers: Tensor) -> None:
         super().__init__()
-        self.factor = nn.Buffer(factor.float())
-        self.datatype = IntType.covering(float(factor.min()), float(factor.max()))
+        self.function, self.numbers = function, nn.Buffer(numbers.float())
+        self.datatype = IntType.covering(float(numbers.min()), float(numbers.max()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return channels_first(mul(channels_last(x), annotate(self.factor, finn_datatype=self.datatype.name)))
+        return channels_first(self.function(channels_last(x), annotate(self.numbers, finn_datatype=self.datatype.name)))
 
 
 class Operand(nn.Module):
@@ -115,7 +117,7 @@ class Operand(nn.Module):
             wire.negate_weights(factor)
         else:
             wire = attrs.evolve(wire, datatype=None, binary=False, negate_weights=None, reshaped=False)
-            self.nodes.append(Multiplier(factor))
+            self.nodes.append(WithIntegers(mul, factor))
             self.stream = Stream(wire, self.stream.steps)
         wire.multiply(factor)
         require_exact(wire)
@@ -142,7 +144,7 @@ class Operand(nn.Module):
             return quantization.levels(stream.real(table))
 
         thresholds = find_thresholds(levels, ends, stream.wire.whole, result.datatype, probed=bool(stream.steps))
-        self.nodes.append(Thresholding(thresholds, result.datatype, result.binary))
+        self.nodes.append(Thresholding(thresholds, result.datatype, result.binary, stream.wire.whole))
         self.stream = Stream(result)
 
     def _recover(self, grid: Grid) -> None:
@@ -162,6 +164,6 @@ class Operand(nn.Module):
 
 def require_exact(wire: Wire) -> None:
     reach = float(torch.maximum(-wire.low, wire.high).max())
-    if wire.whole and reach >= _EXACT:
+    if wire.whole and reach >= EXACT:
         cause = f"its sums can reach {reach:.0f}, and FINN's float32 tensors hold integers only up to 2^24."
         raise UnsupportedError(cause, "Use fewer bits for its weights or its inputs.")

@@ -1,20 +1,20 @@
 """The nodes of FINN-ONNX, each with its arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from core.backend import placeholder
-from core.backend.onnx.ops import conv, matmul, max_pool
+from core.backend.onnx.ops import conv, conv_transpose, matmul, max_pool, torch_pads
 
 DOMAIN = "qonnx.custom_op.general"
 
 
 @placeholder(f"{DOMAIN}::MultiThreshold")
 def multi_threshold(
-    x: Tensor, thresholds: Tensor, *, out_dtype: str, out_bias: float, data_layout: str, out_scale: float = 1.0
+    x: Tensor, thresholds: Tensor, *, out_dtype: str, out_bias: float, data_layout: str | None, out_scale: float = 1.0
 ) -> Tensor:
     """Counts the thresholds that `x` has reached. They have one row, or one for each entry of dimension 1."""
     rows = thresholds.view(len(thresholds), *[1] * (x.dim() - 2), -1)
@@ -60,4 +60,38 @@ def transpose(x: Tensor, *, perm: Sequence[int]) -> Tensor:
     return x.permute(*perm).contiguous()
 
 
-PLACEHOLDERS = (multi_threshold, quant_avg_pool2d, conv, matmul, max_pool, mul, dequantize, total, transpose)
+@placeholder("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "CRD") -> Tensor:
+    return F.pixel_shuffle(x, blocksize)
+
+
+@placeholder(f"{DOMAIN}::Labels")
+def labels(x: Tensor, *, k: int) -> Tensor:
+    """The indices of the `k` largest, the lowest first among equals. `WriteTopK` makes a TopK of it."""
+    return x.argsort(dim=1, descending=True, stable=True)[:, :k].contiguous()
+
+
+def resize_by(rows: int, columns: int) -> Callable[..., Tensor]:
+    """Repeats the pixels of a channels-last image. The result's shape must be known without reading `scales`."""
+
+    @placeholder("Resize")
+    def resize(x: Tensor, roi: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+        return x.repeat_interleave(rows, 1).repeat_interleave(columns, 2)
+
+    return resize
+
+
+def pad_by(amounts: Sequence[int]) -> Callable[..., Tensor]:
+    """The same for zeros around a channels-last image: at the top, left, bottom and right."""
+
+    @placeholder("Pad")
+    def pad(x: Tensor, pads: Tensor, value: Tensor, axes: Tensor) -> Tensor:
+        return F.pad(x, [0, 0, *torch_pads(amounts)])
+
+    return pad
+
+
+PLACEHOLDERS = (
+    *(multi_threshold, quant_avg_pool2d, conv, conv_transpose, matmul, max_pool),
+    *(mul, dequantize, total, transpose, depth_to_space),
+)

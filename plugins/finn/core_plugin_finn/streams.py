@@ -6,7 +6,8 @@ quantizer turns them into thresholds, or an output into one Mul and one Add.
 Everything here works on tables, with a column for each channel. A vector with one entry serves all channels.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -15,7 +16,20 @@ from torch import Tensor
 from core_plugin_finn.datatypes import IntType
 from core_plugin_finn.layout import as_table, from_table
 
+VECTORS = ("low", "high", "gain", "offset")  # the attributes of a wire that have an entry for each channel
 _FAR = 2.0**60  # an affine step's offset vanishes beside its gain times this
+
+
+def spread(vector: Tensor, copies: int) -> Tensor:
+    """Repeats each channel's entry."""
+    return (vector if len(vector) == 1 else vector.repeat_interleave(copies)).detach()
+
+
+def common_step(scales: Sequence[Tensor]) -> Tensor | None:
+    """The finest of the scales, if the others are whole multiples of it."""
+    finest = functools.reduce(torch.minimum, [scale.abs() for scale in scales])
+    is_whole = all(((scale / finest).round() * finest).float().eq(scale.float()).all() for scale in scales)
+    return finest if is_whole else None
 
 
 def _vector(value: Tensor | float) -> Tensor:
@@ -69,6 +83,17 @@ class Step:
     channels: int
     affine: bool
     learned: bool = False
+
+    def widened(self, copies: int) -> "Step":
+        """For tables that have `copies` neighbouring columns for each of its channels."""
+
+        def apply(table: Tensor) -> Tensor:
+            images = table.reshape(len(table), -1, copies)
+            return from_table(self.apply(as_table(images)), images).flatten(1)
+
+        return (
+            self if 1 in (self.channels, copies) else attrs.evolve(self, apply=apply, channels=self.channels * copies)
+        )
 
 
 @attrs.frozen(eq=False)
@@ -136,15 +161,6 @@ class Stream:
         if places == 1:
             return self
 
-        def spread(vector: Tensor) -> Tensor:
-            return vector if len(vector) == 1 else vector.repeat_interleave(places)
-
-        def widened(step: Step) -> Step:
-            def apply(table: Tensor) -> Tensor:
-                images = table.reshape(len(table), -1, places)
-                return from_table(step.apply(as_table(images)), images).flatten(1)
-
-            return step if step.channels == 1 else attrs.evolve(step, apply=apply, channels=step.channels * places)
-
-        vectors = {name: spread(getattr(self.wire, name)) for name in ("low", "high", "gain", "offset")}
-        return Stream(attrs.evolve(self.wire, negate_weights=None, **vectors), tuple(map(widened, self.steps)))  # type: ignore[arg-type]
+        vectors = {name: spread(getattr(self.wire, name), places) for name in VECTORS}
+        steps = tuple(step.widened(places) for step in self.steps)
+        return Stream(attrs.evolve(self.wire, negate_weights=None, **vectors), steps)  # type: ignore[arg-type]

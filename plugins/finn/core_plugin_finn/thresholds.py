@@ -14,9 +14,12 @@ Levels = Callable[[Tensor], Tensor]  # from a table of a wire's values to the in
 
 # FINN replaces wider thresholding with a multiplication, which rounds in its own way.
 MAX_BITS = 8
+# Up to this many float thresholds, about 2,000 LUTs, a flattened input keeps them: FINN can then take it in one cycle.
+MANY_THRESHOLDS = 4096
 # Marks a signed 2-bit tensor that holds only -1 and +1, until `UseBipolar` has chosen its type.
 SIGN = "SIGN"
-LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}
+# By rank. qonnx before 1.0 refuses any name but an image's.
+LAYOUTS = {2: None, 3: None, 4: "NCHW"}
 
 _FLOAT_MAX = torch.finfo(torch.float32).max
 _PROBES, _AT_ONCE = 1 << 20, 1 << 16
@@ -25,16 +28,19 @@ _PROBES, _AT_ONCE = 1 << 20, 1 << 16
 class Thresholding(nn.Module):
     """A MultiThreshold node. It has a threshold for each step of its type, since FINN's RTL layer counts on that."""
 
-    def __init__(self, thresholds: Tensor, datatype: IntType, binary: bool) -> None:
+    def __init__(self, thresholds: Tensor, datatype: IntType, binary: bool, whole: bool = True) -> None:
         super().__init__()
         self.thresholds = nn.Buffer(thresholds)
         self.datatype = datatype
         self.binary = binary
+        self.own_type = IntType.covering(float(thresholds.min()), float(thresholds.max())) if whole else None
 
     def forward(self, x: Tensor) -> Tensor:
         x = x if len(self.thresholds) == 1 else spatial(x)
+        # AMD's release builds a layer from thresholds on integers only if they have an integer type too.
+        rows = self.thresholds if self.own_type is None else annotate(self.thresholds, finn_datatype=self.own_type.name)
         options = {"out_dtype": self.datatype.name, "out_bias": float(self.datatype.low)}
-        y = multi_threshold(x, self.thresholds, data_layout=LAYOUTS[x.dim()], **options)
+        y = multi_threshold(x, rows, data_layout=LAYOUTS[x.dim()], **options)
         return annotate(y, finn_datatype=SIGN) if self.binary else y
 
 

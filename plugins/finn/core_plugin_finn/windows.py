@@ -21,6 +21,21 @@ def image_window(site: Site, layer: nn.Module) -> Window:
     return {name: [*values, 1] for name, values in window.items()} | {"pads": [pads[0], 0, pads[1], 0]}
 
 
+def transposed_window(site: Site, layer: nn.Module) -> Window:
+    """The same for a transposed convolution."""
+    dims = len(site.input_shapes[0]) - 2
+    window = (Kernel2dApplHandler if dims == 2 else Kernel1dApplHandler).window(site, layer)
+    most = [gap * (size - 1) for gap, size in zip(window["dilations"], window["kernel_shape"], strict=True)]
+    if any(pad > reach for pad, reach in zip(window["pads"], most, strict=False)):
+        cause = "its padding crops more than its kernel adds, and FINN cannot crop."
+        raise UnsupportedError(cause, f"Use a `padding` of {tuple(most)} at most, or a larger kernel.")
+    if dims == 2:
+        return window
+    pads = window.pop("pads")
+    window = {name: [*values, int(name != "output_padding")] for name, values in window.items()}
+    return window | {"pads": [pads[0], 0, pads[1], 0]}
+
+
 def drop_idle_padding(site: Site, window: Window) -> dict[int, int]:
     """FINN cannot pad a dimension of size 1. There, cuts the kernel to the one tap that meets data, and returns it."""
     assert site.output_shape is not None

@@ -12,7 +12,6 @@ from core.backend.onnx import ONNXBaseManager
 from core_plugin_qonnx.handlers import HANDLERS
 from core_plugin_qonnx.placeholders import PLACEHOLDERS
 from core_plugin_qonnx.recipe import QONNX_RECIPE
-from core_plugin_qonnx.transforms import import_version_for_trunc
 
 
 class QONNXManager(ONNXBaseManager):
@@ -22,7 +21,6 @@ class QONNXManager(ONNXBaseManager):
     executor = f"qonnx {importlib.metadata.version('qonnx')}"
     handlers: ClassVar[Sequence[type[BaseHandler]]] = HANDLERS
     placeholders = PLACEHOLDERS
-    model_transforms = (import_version_for_trunc,)
     recipe = QONNX_RECIPE
     single_sample = True
     max_weight_bytes = 2_000_000_000  # qonnx's tools serialize the whole model

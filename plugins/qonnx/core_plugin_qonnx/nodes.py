@@ -49,15 +49,16 @@ class BipolarQuant(nn.Module):
 
 
 class Trunc(nn.Module):
-    def __init__(self, grid: Grid) -> None:
+    """Takes `count` times the values of the model, and gives the grid's codes in the steps of its input."""
+
+    def __init__(self, grid: Grid, count: int) -> None:
         super().__init__()
         shift = grid.shift or 0
-        self.scale, self.out_scale = _constant(grid.scale / 2.0**shift), _constant(grid.scale)
-        self.zero_point, self.in_bits, self.out_bits = _constant(0), _constant(grid.bits + shift), _constant(grid.bits)
-        self.signed = int(grid.signed)
+        self.scale, self.zero_point = _constant(grid.scale * count / 2.0**shift), _constant(0)
+        self.in_bits, self.out_bits = _constant(grid.bits + shift), _constant(grid.bits)
 
     def forward(self, x: Tensor) -> Tensor:
-        return trunc(x, self.scale, self.zero_point, self.in_bits, self.out_scale, self.out_bits, signed=self.signed)
+        return trunc(x, self.scale, self.zero_point, self.in_bits, self.out_bits)
 
 
 class Add(nn.Module):

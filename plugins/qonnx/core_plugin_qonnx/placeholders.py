@@ -43,20 +43,10 @@ def bipolar_quant(x: Tensor, scale: Tensor) -> Tensor:
 
 @placeholder(f"{DOMAIN}::Trunc")
 def trunc(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    in_bits: Tensor,
-    out_scale: Tensor,
-    out_bits: Tensor,
-    *,
-    signed: int,
-    narrow: int = 0,
-    rounding_mode: str = "FLOOR",
+    x: Tensor, scale: Tensor, zero_point: Tensor, in_bits: Tensor, out_bits: Tensor, *, rounding_mode: str = "FLOOR"
 ) -> Tensor:
-    """The form of the domain's version 2, with a zero point of 0."""
-    shifted = torch.round(x / scale) / torch.exp2(torch.log2(out_scale / scale).round())
-    return _ROUNDING[rounding_mode](_clamped(shifted, out_bits, signed, narrow)) * out_scale
+    """The form of the domain's version 1, with a zero point of 0. Older readers take version 2 for it, unawares."""
+    return _ROUNDING[rounding_mode](torch.round(x / scale) / torch.exp2(in_bits - out_bits)) * scale
 
 
 @placeholder("AveragePool")

@@ -61,7 +61,7 @@ def test_every_format_is_written_exactly():
 
 
 @pytest.mark.parametrize("step", [0.25, 0.3])
-def test_truncation_is_a_trunc_node_of_version_2(step):
+def test_truncation_is_a_trunc_node_of_version_1(step):
     summed = qnn.QuantConv2d(2, 2, 3, bias=False, weight_quant=po2(3), **HAND_ON)
     branches = [qnn.QuantAvgPool2d(kernel, output_quant=Trunc(3)) for kernel in (2, 3)]
     branches += [
@@ -71,8 +71,8 @@ def test_truncation_is_a_trunc_node_of_version_2(step):
     branches += [nn.Sequential(summed, qnn.ClampQuantAccumulator(5))]
     model = nn.Sequential(qnn.QuantIdentity(fixed(step, 4), **HAND_ON), Parallel(branches)).eval()
     proto = core.export(model, "qonnx", images()).model
-    assert [len(node.input) for node in nodes(proto, "Trunc")] == [6] * 4
-    assert {opset.domain: opset.version for opset in proto.opset_import}["qonnx.custom_op.general"] == 2
+    assert [len(node.input) for node in nodes(proto, "Trunc")] == [5] * 4
+    assert {opset.domain: opset.version for opset in proto.opset_import}["qonnx.custom_op.general"] == 1
     assert "ReduceMean" not in operators(proto)
     assert_computes(proto, model, images())
 

@@ -14,6 +14,7 @@ from core_plugin_finn.host import HostInput
 from core_plugin_finn.layout import as_table, by_channel
 from core_plugin_finn.operand import Operand, Quantization
 from core_plugin_finn.streams import Step, Stream
+from core_plugin_finn.tail import Tail
 from core_plugin_finn.thresholds import MAX_BITS, not_monotone
 
 QUANTIZERS = (qnn.QuantActivation, qnn.QuantHardTanh, qnn.QuantIdentity, qnn.QuantReLU, qnn.QuantSigmoid, qnn.QuantTanh)
@@ -52,21 +53,25 @@ class ElementwiseHandler(StreamHandler):
         if len(operands) > 1:
             cause = "both of its operands depend on the input, and FINN's thresholds take one."
             raise UnsupportedError(cause, "Join branches by adding or concatenating them.")
-        (operand,) = operands
+        return self.fold(site, operands[0])
+
+    def fold(self, site: Site, operand: Operand, copies: int = 1) -> Stream:
+        """Applies `site` to an operand that has `copies` neighbouring channels for each of the site's."""
         if not site.is_a(*_COPIES):  # a qnn.QuantIdentity is an nn.Identity
-            step = _step(site, operand)
+            operand.require_channels()
+            step = _step(site).widened(copies)
             operand.stream = operand.stream.then(step)
             if step.learned and not step.affine:
                 message = "its function has parameters. If training makes it both fall and rise, FINN cannot take it."
-                self.warn(message, "Keep it monotone: a PReLU's slopes must not turn negative.")
+                self.warn(message, "Keep it monotone: a PReLU's slopes must not turn negative.", site)
         if not site.quantizes or _is_wide_enough(site):
             return operand.stream
         assert site.output_grid is not None
-        quantization = Quantization(site.output_grid, len(operand.shape))
+        quantization = Quantization(site.output_grid, len(operand.shape), copies)
         if _is_quantized_again(site):
             return operand.stream.then(quantization.step(site.name))
         if self.manager.integer_input and not operand.stream.wire.whole:
-            host = HostInput(site, operand, quantization)
+            host = HostInput(self.site, operand, quantization)
             self.manager._host_inputs[host.name] = host
         else:
             operand.quantize(quantization)
@@ -76,26 +81,39 @@ class ElementwiseHandler(StreamHandler):
         writes = len(self.operands) != 1 or len(self.operands[0].nodes) > 0  # type: ignore[arg-type]
         return None if writes else self.site.producers[varying(self.site)[0]]
 
-    def on_host(self) -> tuple[Stream, Callable[[Tensor], Tensor] | None]:
+    def ending(self) -> Tail | None:
         site, stream = self.site, self.stream
         if site.quantizes or site.users or not site.is_a(*_ENDINGS):
-            return stream, None
+            return super().ending()
         message = "it is not quantized, so it runs in float after the last integer layer."
         self.warn(message, "Quantize it, or accept that.")
-        return Stream(stream.wire, stream.steps[:-1]), site.call
+        return self.scale_output(Stream(stream.wire, stream.steps[:-1]), site.call)
 
 
 class SoftmaxHandler(StreamHandler):
     handled_layer = (nn.Softmax, nn.LogSoftmax, *torch_functions("softmax log_softmax"))
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
-        if site.users:
-            raise UnsupportedError("FINN has no softmax, and stops at software between its layers.", "Make it the end.")
+        self.leave_rest_to_host("FINN has no softmax", "Make it the end.")
         self.warn("it runs in software, after the hardware's last layer.", "Leave it out if only the label matters.")
         return operands[0].stream
 
-    def on_host(self) -> tuple[Stream, Callable[[Tensor], Tensor] | None]:
-        return self.stream, self.site.call
+    def ending(self) -> Tail | None:
+        return self.scale_output(self.stream, self.site.call)
+
+
+def elementwise_run(site: Site) -> list[Site]:
+    """The elementwise sites that follow, each as the only reader of the one before."""
+    following = site.next
+    if following is None or len(varying(following)) != 1 or not following.is_a(*_ALL, *SUMS):
+        return []
+    return [following, *elementwise_run(following)]
+
+
+def keeps_zero(site: Site) -> bool:
+    """Whether an elementwise site gives 0 for 0, whatever it learns."""
+    is_sign = site.output_grid is not None and site.output_grid.kind == "binary"
+    return not is_sign and (site.is_a(*_COPIES) or isinstance(site.operation, nn.ReLU | nn.LeakyReLU))
 
 
 def _is_wide_enough(site: Site) -> bool:
@@ -108,16 +126,13 @@ def _is_wide_enough(site: Site) -> bool:
 
 
 def _is_quantized_again(site: Site) -> bool:
-    following = site.next
-    if following is None or len(varying(following)) != 1 or not following.is_a(*_ALL, *SUMS):
-        return False
-    return (following.quantizes and not _is_wide_enough(following)) or _is_quantized_again(following)
+    return any(each.quantizes and not _is_wide_enough(each) for each in elementwise_run(site))
 
 
-def _step(site: Site, operand: Operand) -> Step:
+def _step(site: Site) -> Step:
     """The site's function, before its quantizer."""
-    operand.require_channels()
-    layer, rank = site.layer, len(operand.shape)
+    shape = site.input_shapes[varying(site)[0]]
+    layer, rank = site.layer, len(shape)
     function: Callable[[Tensor], Any] = layer.activate if isinstance(layer, QUANTIZERS) else site.call
     if isinstance(layer, _NORMS) and layer.running_mean is None:
         raise UnsupportedError("it takes its statistics from each batch.", "Set `track_running_stats=True`.")
@@ -127,13 +142,13 @@ def _step(site: Site, operand: Operand) -> Step:
     if any(constant is None for constant in constants):
         cause = "its constant varies within a channel, and FINN has one set of thresholds for each channel."
         raise UnsupportedError(cause, "Use one value for each channel, flatten first, or do this outside the model.")
-    if site.output_shape != operand.shape:
+    if site.output_shape != shape:
         raise UnsupportedError("it changes its input's shape.", "Give its constant no more channels than the input.")
     inner = site.operation
     state = [*inner.parameters(), *inner.buffers()] if isinstance(inner, nn.Module) else []
     state = [] if isinstance(inner, QUANTIZERS) else state
     is_uniform = all(each is not None and each.numel() == 1 for each in (*constants, *state))
-    channels = 1 if is_uniform and not isinstance(layer, _NORMS) else operand.shape[1]
+    channels = 1 if is_uniform and not isinstance(layer, _NORMS) else shape[1]
 
     def apply(table: Tensor) -> Tensor:
         images = table.reshape(*table.shape, *[1] * (rank - 2))
@@ -143,7 +158,7 @@ def _step(site: Site, operand: Operand) -> Step:
     affine = site.is_a(*_AFFINE, *SUMS)
     step = Step(name=site.name, apply=apply, channels=channels, affine=affine, learned=bool(constants or state))
     if isinstance(layer, qnn.QuantActivation):
-        _require_elementwise(step, function, operand.shape)
+        _require_elementwise(step, function, shape)
     if not step.affine:
         _require_monotone(site, step)
     return step

@@ -1,21 +1,23 @@
 """Linear layers and convolutions: integer weights, and no bias."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
 from core.backend import Site, sum_range
-from core.backend.onnx.ops import conv, matmul
-from core.nn import QuantConv1d, QuantConv2d, QuantLinear
+from core.backend.onnx.ops import conv, conv_transpose, matmul
+from core.nn import QuantConv1d, QuantConv2d, QuantConvTranspose1d, QuantConvTranspose2d, QuantLinear
 from core_plugin_finn.datatypes import BIPOLAR, IntType
 from core_plugin_finn.handlers.base import StreamHandler
 from core_plugin_finn.layout import channels_first, channels_last, spatial
 from core_plugin_finn.operand import Operand, require_exact
 from core_plugin_finn.placeholders import annotate
 from core_plugin_finn.streams import Stream, Wire
-from core_plugin_finn.windows import drop_idle_padding, image_window, is_pointwise
+from core_plugin_finn.windows import drop_idle_padding, image_window, is_pointwise, transposed_window
 
-Layer = QuantConv1d | QuantConv2d | QuantLinear
+Layer = QuantConv1d | QuantConv2d | QuantConvTranspose1d | QuantConvTranspose2d | QuantLinear
 
 
 class _MatrixHandler(StreamHandler):
@@ -23,33 +25,46 @@ class _MatrixHandler(StreamHandler):
     _output_dim: int
 
     def _accumulate(self, site: Site, operand: Operand, depthwise: bool) -> tuple[Stream, Tensor]:
-        """The sums' stream, and the weight's integers in the layer's own shape."""
+        """The sums' stream, and the weight's integers with a row for each output."""
         layer = site.layer
         if not isinstance(layer, Layer) or layer.weight_quant is None:
             remedy = "Set `weight_quant`." if isinstance(layer, Layer) else f"Use Quant{type(layer).__name__}."
             raise UnsupportedError("its weights are not quantized, so FINN would leave it in software.", remedy)
-        input_scale, outputs = operand.to_multiples(), len(layer.weight)
+        input_scale = operand.to_multiples()
         if len(input_scale) > 1 and not depthwise:
             raise UnsupportedError(
                 "its input has a scale for each channel, so FINN would leave it in software.",
                 "Use `per_channel=False` for the activation before it. After a `cat`, use `QuantCat(input_quant=...)`.",
             )
         grid = site.weight.grid
-        if not grid.per_tensor and grid.scale.shape != (outputs, *[1] * (layer.weight.dim() - 1)):
+        scales = _by_output(layer, grid.scale.expand_as(layer.weight)).flatten(1)
+        if not grid.per_tensor and scales.diff().any():
             raise UnsupportedError("its weight's scale varies within an output.", "Use one scale for each output.")
-        weight, given = grid.steps(layer.weight), operand.stream.wire
+        weight, given = _by_output(layer, grid.steps(layer.weight)), operand.stream.wire
         self._binary, self._range = grid.kind == "binary", grid.step_range
         low, high = sum_range(weight, min(float(given.low.min()), 0), max(float(given.high.max()), 0))
         offset = 0.0 if site.bias is None else site.bias.data
-        gain = input_scale * grid.scale.flatten()
+        gain = input_scale * (grid.scale.flatten() if grid.per_tensor else scales[:, 0])
         wire = Wire(low=low, high=high, gain=gain, offset=offset, negate_weights=self._negate)
         require_exact(wire)
-        if given.binary and (depthwise or not self._binary):
+        if given.binary and (depthwise or not self._binary) and not getattr(layer, "transposed", False):
             self.warn(
                 "its binary input takes two bits: FINN has XNOR layers only for dense layers with binary weights.",
                 "Give it a `Ternary()` input, which costs no more" + ("." if depthwise else ", or `Binary()` weights."),
             )
         return Stream(wire), weight.float()
+
+    def _ungrouped(self, weight: Tensor, layer: Any, depthwise: bool) -> Tensor:
+        """The kernel of a dense or a depthwise convolution in two dimensions."""
+        self.group = layer.groups if depthwise else 1
+        if self.group != layer.groups:
+            self.warn(
+                f"FINN has no groups, so it is written as a dense convolution with {layer.groups} times the weights.",
+                "Use `groups=1`, or a depthwise convolution with as many outputs as inputs.",
+            )
+            blocks = torch.block_diag(*weight.flatten(1).chunk(layer.groups))
+            weight = blocks.view(len(weight), layer.in_channels, *weight.shape[2:])
+        return weight if weight.dim() == 4 else weight.unsqueeze(-1)
 
     def _store(self, weight: Tensor) -> None:
         """Negating the lowest code of a range that is not narrow takes one more bit."""
@@ -100,15 +115,7 @@ class ConvHandler(_MatrixHandler):
             cause = "it pads binary activations with zeros, and FINN's one bit has no code for zero."
             raise UnsupportedError(cause, "Use `padding=0`, or `Ternary()` for the activation before it.")
         stream, weight = self._accumulate(site, operand, depthwise)
-        self.group = layer.groups if depthwise else 1
-        if self.group != layer.groups:
-            self.warn(
-                f"FINN has no groups, so it is written as a dense convolution with {layer.groups} times the weights.",
-                "Use `groups=1`, or a depthwise convolution with as many outputs as inputs.",
-            )
-            blocks = torch.block_diag(*weight.flatten(1).chunk(layer.groups))
-            weight = blocks.view(len(weight), layer.in_channels, *weight.shape[2:])
-        weight = weight if weight.dim() == 4 else weight.unsqueeze(-1)
+        weight = self._ungrouped(weight, layer, depthwise)
         for dim, tap in drop_idle_padding(site, self.window).items():
             weight = weight.narrow(2 + dim, tap, 1)
         if depthwise and is_pointwise(self.window):  # FINN builds a depthwise layer only behind a sliding window
@@ -120,3 +127,32 @@ class ConvHandler(_MatrixHandler):
         if self.weight.dim() == 2:
             return channels_first(matmul(channels_last(tensors[0]), self._annotated()))
         return conv(spatial(tensors[0]), self._annotated(), group=self.group, **self.window)
+
+
+class ConvTransposeHandler(_MatrixHandler):
+    """The build script makes it a convolution over an image with zeros between its pixels and around them."""
+
+    handled_layer = (QuantConvTranspose1d, QuantConvTranspose2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+
+    def lower(self, site: Site, *operands: Operand) -> Stream:
+        layer, (operand,) = site.layer, operands
+        assert isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d)
+        if len(operand.shape) != layer.weight.dim():
+            raise UnsupportedError("its input has no batch dimension.", "Give the example one.")
+        self.window = window = transposed_window(site, layer)
+        # FINN builds a depthwise layer only behind a sliding window.
+        depthwise = layer.groups == layer.in_channels == layer.out_channels > 1 and window["kernel_shape"] != [1, 1]
+        stream, weight = self._accumulate(site, operand, depthwise)
+        weight, self._output_dim = self._ungrouped(weight, layer, depthwise), 0 if depthwise else 1
+        self._store(weight.transpose(0, self._output_dim))
+        return stream
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        return conv_transpose(spatial(tensors[0]), self._annotated(), group=self.group, **self.window)
+
+
+def _by_output(layer: Any, weight: Tensor) -> Tensor:
+    """A transposed convolution keeps (inputs, outputs of a group, ...). The others keep their outputs first."""
+    if not getattr(layer, "transposed", False):
+        return weight
+    return torch.unflatten(weight, 0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1)

@@ -1,6 +1,5 @@
 """Sums and concatenations of branches."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +12,7 @@ from core_plugin_finn.handlers.base import StreamHandler
 from core_plugin_finn.handlers.elementwise import SUMS, ElementwiseHandler
 from core_plugin_finn.layout import channels_first, channels_last
 from core_plugin_finn.operand import Operand, require_exact
-from core_plugin_finn.streams import Stream, Wire
+from core_plugin_finn.streams import Stream, Wire, common_step
 
 _SUBTRACTIONS = torch_functions("sub subtract __sub__")
 _SHARE = "Use `{}(input_quant=Int(bits))`, which puts all its inputs on one grid."
@@ -34,7 +33,7 @@ class SumHandler(ElementwiseHandler):
         except UnsupportedError as error:
             raise _unshared(site) or UnsupportedError(error.cause, _SHARE.format("QuantEltwiseAdd")) from None
         scales[1] = scales[1] * site.kwargs.get("alpha", 1) * (-1 if site.function in _SUBTRACTIONS else 1)
-        scale = _common_step(scales)
+        scale = common_step(scales)
         if scale is None:
             cause = "its inputs have scales that are no multiples of one another, so their integers cannot be added."
             remedy = _SHARE.format("QuantEltwiseAdd") + " Or use power-of-two scales."
@@ -65,7 +64,7 @@ class CatHandler(StreamHandler):
             scales = [operand.to_multiples() for operand in operands]
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, _SHARE.format("QuantCat")) from None
-        scale = _common_step(scales) if all(len(own) == 1 for own in scales) else None
+        scale = common_step(scales) if all(len(own) == 1 for own in scales) else None
         if scale is not None:
             for operand, own in zip(operands, scales, strict=True):
                 operand.multiply((own / scale).round())
@@ -92,10 +91,3 @@ def _unshared(site: Site) -> UnsupportedError | None:
     what = "a subtraction" if alpha == 1 else f"a call with `alpha={alpha}`"
     remedy = f"Write it as `a + b * {-alpha if subtracts else alpha}`. `core.quantize` gives such a sum a shared scale."
     return UnsupportedError(f"FINN adds integers on one grid, and the inputs of {what} lie on none.", remedy)
-
-
-def _common_step(scales: Sequence[Tensor]) -> Tensor | None:
-    """The finest of the scales, if the others are whole multiples of it."""
-    finest = functools.reduce(torch.minimum, [scale.abs() for scale in scales])
-    is_whole = all(((scale / finest).round() * finest).float().eq(scale.float()).all() for scale in scales)
-    return finest if is_whole else None

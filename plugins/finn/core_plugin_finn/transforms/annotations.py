@@ -13,6 +13,11 @@ def datatype_of(value: ir.Value | None) -> str | None:
     return None if value is None else value.meta.get(_ANNOTATIONS, {}).get("finn_datatype")
 
 
+def set_datatype(value: ir.Value | None, name: str) -> None:
+    assert value is not None
+    value.meta[_ANNOTATIONS] = {"finn_datatype": name}
+
+
 class WriteAnnotations(ir.passes.InPlacePass):
     """Afterwards there is no Annotate node. The type of a reshaped input is given to the input itself."""
 
@@ -27,7 +32,7 @@ class WriteAnnotations(ir.passes.InPlacePass):
                 assert producer is not None
                 producer.meta[IS_SIGN] = True
             else:
-                origin(source).meta[_ANNOTATIONS] = {"finn_datatype": datatype}
+                set_datatype(origin(source), datatype)
             if producer is None and result.is_graph_output():  # an input cannot be an output too
                 node.domain, node.op_type = "", "Identity"
                 node.attributes.clear()

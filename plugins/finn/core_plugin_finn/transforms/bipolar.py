@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from core_plugin_finn.datatypes import BIPOLAR, IntType
-from core_plugin_finn.transforms.annotations import IS_SIGN, datatype_of
+from core_plugin_finn.transforms.annotations import IS_SIGN, datatype_of, set_datatype
 from core_plugin_finn.transforms.graph import constant, only_reader, set_constant
 
 
@@ -22,6 +22,7 @@ class UseBipolar(ir.passes.InPlacePass):
             after = None if layer is None else only_reader(layer.outputs[0])
             is_thresholds = after is not None and after.op_type == "MultiThreshold"
             if layer is not None and after is not None and is_thresholds and _make_room(layer, after):
+                _count_in_twos(layer, after)
                 set_constant(node.inputs[1], constant(node.inputs[1])[:, -1:])
                 node.attributes["out_dtype"] = ir.AttrString("out_dtype", BIPOLAR)
                 node.attributes["out_scale"] = ir.AttrFloat32("out_scale", 2.0)
@@ -38,6 +39,15 @@ def _dense_binary_reader(node: ir.Node) -> ir.Node | None:
         return None
     shape = constant(reader.inputs[1]).shape
     return None if reader.op_type == "Conv" and shape[:2] == (reader.attributes["group"].as_int(), 1) else reader
+
+
+def _count_in_twos(layer: ir.Node, thresholding: ir.Node) -> None:
+    """Raises each threshold to the next sum that can occur, so that it stays whole as a count of equal bits."""
+    weight, rows = constant(layer.inputs[1]), constant(thresholding.inputs[1])
+    fan_in = len(weight) if layer.op_type == "MatMul" else weight[0].size
+    rows = rows + (rows + fan_in) % 2
+    set_constant(thresholding.inputs[1], rows)
+    set_datatype(thresholding.inputs[1], IntType.covering(min(rows.min(), -fan_in), fan_in + 2).name)
 
 
 def _make_room(layer: ir.Node, thresholding: ir.Node) -> bool:

@@ -8,7 +8,17 @@ import onnx_ir as ir
 
 from core_plugin_finn.transforms.graph import is_forked, origin, shape_of
 
-_IN_SOFTWARE = ("Reshape", "Cast", "DequantizeLinear", "Sum", "Sigmoid", "Tanh", "Softmax", "LogSoftmax")
+_IN_SOFTWARE = (
+    "Reshape",
+    "Cast",
+    "DequantizeLinear",
+    "Sum",
+    "Sigmoid",
+    "Tanh",
+    "Softmax",
+    "LogSoftmax",
+    "DepthToSpace",
+)
 
 
 class ShapeOnHost(ir.passes.InPlacePass):

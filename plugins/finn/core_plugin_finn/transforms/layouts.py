@@ -10,7 +10,8 @@ class ChannelsLast(ir.passes.InPlacePass):
     """FINN rearranges a max pool for its first reader alone, and breaks the others.
 
     It also tells an image's layout from that of the graph's input. Where that is no image, it takes the last dimension
-    for the channels of any thresholds that follow no convolution.
+    for the channels of any thresholds that follow no convolution. And thresholds on one branch of a fork would have the
+    whole fork turned channels-first and back, in layers that each hold a frame.
     """
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
@@ -20,9 +21,11 @@ class ChannelsLast(ir.passes.InPlacePass):
             source, result = node.inputs[0], node.outputs[0]
             if node.op_type == "MaxPool" and is_forked(result):
                 _wrap(node, "MaxPoolNHWC", {})
-            elif node.op_type == "MultiThreshold" and len(shape_of(result)) == 4 and not from_images:
-                producer = None if source is None else source.producer()
-                if producer is None or producer.op_type != "Conv":
+            elif node.op_type == "MultiThreshold" and len(shape_of(result)) == 4:
+                assert source is not None
+                producer = source.producer()
+                is_branch = producer is not None and is_forked(source)
+                if is_branch or not (from_images or (producer is not None and producer.op_type == "Conv")):
                     _wrap(node, node.op_type, {"data_layout": "NHWC"})
         if len(model.graph) > count:
             model.opset_imports.setdefault(DOMAIN, 1)

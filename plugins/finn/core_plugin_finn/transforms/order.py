@@ -1,9 +1,12 @@
 """Moves thresholds to where FINN builds them best. Neither pass changes a result."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
-from core_plugin_finn.thresholds import LAYOUTS
+from core_plugin_finn.thresholds import LAYOUTS, MANY_THRESHOLDS
+from core_plugin_finn.transforms.annotations import datatype_of
 from core_plugin_finn.transforms.graph import constant, is_forked, is_input, only_reader, origin, set_constant, shape_of
 
 
@@ -20,7 +23,10 @@ class ThresholdFirst(ir.passes.InPlacePass):
 
 
 class ShapeInputFirst(ir.passes.InPlacePass):
-    """Puts an input's thresholds behind the changes of shape that follow, which FINN takes only at the very start."""
+    """Puts an input's thresholds behind the changes of shape that follow, which FINN takes only at the very start.
+
+    Those on floats stay ahead of a flatten, behind which FINN would store a copy of them for every feature.
+    """
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
@@ -29,11 +35,16 @@ class ShapeInputFirst(ir.passes.InPlacePass):
                 continue
             while (after := only_reader(node.outputs[0])) is not None and after.op_type in ("Reshape", "Transpose"):
                 to_channels_last = tuple(after.attributes.get_ints("perm", ())) == (0, 2, 3, 1)
-                if to_channels_last or len(shape_of(after.outputs[0])) not in LAYOUTS:
+                rank = len(shape_of(after.outputs[0]))
+                if to_channels_last or rank not in LAYOUTS or (rank == 2 and _reads_floats(node)):
                     break
                 _swap(node, after)
                 modified = True
         return ir.passes.PassResult(model, modified)
+
+
+def _reads_floats(thresholding: ir.Node) -> bool:
+    return datatype_of(thresholding.inputs[1]) is None
 
 
 def _sole_feeder(node: ir.Node) -> ir.Node | None:
@@ -45,10 +56,13 @@ def _can_pass(node: ir.Node, before: ir.Node) -> bool:
     """Before a flatten, the thresholds are cut down to one row for each channel."""
     if before.op_type == "MaxPool":
         return not any(before.attributes["pads"].as_ints())  # FINN pads only unsigned integers
-    if before.op_type != "Reshape" or is_input(before.inputs[0]):
+    if before.op_type != "Reshape" or len(shape_of(before.outputs[0])) != 2:
         return False
     shape, thresholds = shape_of(before.inputs[0]), constant(node.inputs[1])
-    if len(shape) != 4 or len(shape_of(before.outputs[0])) != 2:
+    if is_input(before.inputs[0]):
+        is_large = math.prod(shape) * thresholds.size > MANY_THRESHOLDS
+        return is_large and len(thresholds) == 1 and len(shape) in (3, 4) and _reads_floats(node)
+    if len(shape) != 4:
         return False
     if len(thresholds) > 1:
         by_channel = thresholds.reshape(shape[1], -1, thresholds.shape[1])
@@ -72,4 +86,6 @@ def _swap(first: ir.Node, second: ir.Node) -> None:
     result.name, middle.name = f"{second.name}_result", name
     thresholds = first if first.op_type == "MultiThreshold" else second
     result.shape, middle.shape = ir.Shape(shapes[thresholds is first]), ir.Shape(shapes[1])
-    thresholds.attributes["data_layout"] = ir.AttrString("data_layout", LAYOUTS[len(shapes[thresholds is first])])
+    thresholds.attributes.pop("data_layout", None)
+    if layout := LAYOUTS[len(shapes[thresholds is first])]:
+        thresholds.attributes["data_layout"] = ir.AttrString("data_layout", layout)

@@ -34,7 +34,11 @@ def _nodes(site: Site, grid: Grid) -> list[nn.Module]:
     if grid.kind == "binary":  # FINN refuses any other scale in the node itself
         return [BipolarQuant(torch.ones(())), *([Mul(grid.scale)] if (grid.scale != 1).any() else [])]
     if grid.shift is not None:
-        return [Trunc(grid)]
+        count = finn_notes.pooled_count(site, grid) or 1
+        node = Trunc(grid, count)
+        rest = grid.scale / node.scale
+        rest = rest.flatten()[0] if (rest == rest.flatten()[0]).all() else rest
+        return [*([Mul(torch.tensor(count))] if count > 1 else []), node, *([Mul(rest)] if (rest != 1).any() else [])]
     if grid.zero_point is not None and grid.zero_point.any():
         # Quant adds its zero point before it rounds, which moves ties and costs precision. So round first.
         clamp = attrs.evolve(grid, rounding="half_even")

@@ -22,7 +22,7 @@ class QONNXAvgPoolHandler(AvgPoolHandler):
 
     def prepare_for_export(self, site: Site) -> None:
         super().prepare_for_export(site)
-        finn_notes.warn(self, finn_notes.on_average(site, self.window or None))
+        finn_notes.warn(self, finn_notes.on_average(site))
 
     def average(self, x: Tensor, pool: nn.AvgPool2d) -> Tensor:
         window = {name: self.window[name] for name in ("kernel_shape", "strides", "pads")}

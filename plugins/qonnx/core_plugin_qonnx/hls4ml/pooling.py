@@ -44,6 +44,7 @@ class MaxPoolHandler(_PoolHandler):
         *(QuantMaxPool1d, QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
         *torch_functions("max_pool1d max_pool2d adaptive_max_pool1d adaptive_max_pool2d"),
     )
+    gives_way_for = handled_layer
 
     def prepare_for_export(self, site: Site) -> None:
         super().prepare_for_export(site)
@@ -70,6 +71,7 @@ class AvgPoolHandler(_PoolHandler):
         *(nn.AdaptiveAvgPool1d, nn.AvgPool1d),
         *torch_functions("adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d mean"),
     )
+    gives_way_for = handled_layer
 
     def prepare_for_export(self, site: Site) -> None:
         super().prepare_for_export(site)

@@ -46,6 +46,7 @@ _REFUSALS: dict[tuple[Any, ...], tuple[str, str]] = {
 
 class RefusalHandler(ONNXBaseHandler):
     handled_layer = tuple(kind for kinds in _REFUSALS for kind in kinds)
+    gives_way_for = handled_layer
 
     def prepare_for_export(self, site: Site) -> None:
         if any(constant is None for constant in site.constants):
