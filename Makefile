@@ -13,9 +13,10 @@ demo: $(DEMO)/installed
 test: $(TOX)/installed
 	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX_ARGS)
 
-# Adds what needs git, and qemu-x86_64 on an x86-64 machine.
+# Adds what needs git, Verilator, other releases of the consumers, and qemu-x86_64 on an x86-64 machine.
 test-tools: test dist
-	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e no-vnni,git-install,dpu-alone
+	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e quark,no-vnni,git-install,dpu-alone,old-qonnx
+	$(TOX)/bin/tox run -e finn -- $(CURDIR)/tests/consumers/finn_more
 
 # Adds several GB of downloads.
 test-all: test-tools

@@ -1,46 +1,27 @@
-"""FINN's estimate-only flow, from its public transformations: its builder cannot be imported without Vivado."""
+"""Takes a file through FINN's own builder, by the script of `write_build`, and reads what the builder leaves."""
 
-import collections
 import contextlib
-import importlib
 import io
+import json
+import logging
 import os
+import runpy
+import shutil
+import sys
 import tempfile
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import attrs
 import numpy as np
+import onnx
 
-PART = "xc7z020clg400-1"
+from core_plugin_finn import write_build
+from core_plugin_finn.building import script
+
 HARDWARE = "finn.custom_op.fpgadataflow"
-_PACKAGES = {
-    "q": "qonnx.transformation",
-    "s": "finn.transformation.streamline",
-    "d": "finn.transformation.fpgadataflow",
-    "hw": "finn.transformation.fpgadataflow.convert_to_hw",
-    "f": "finn.transformation",
-    "a": "finn.analysis.fpgadataflow",
-}
-SHAPES, TYPES = "q.infer_shapes.InferShapes", "q.infer_datatypes.InferDataTypes"
-LAYOUTS, NAMES = "q.infer_data_layouts.InferDataLayouts", "q.general.GiveUniqueNodeNames"
-STREAMLINE, TRANSPOSES = "s.Streamline", "s.absorb.AbsorbConsecutiveTransposes"
-FLATTEN, POOLS = "f.move_reshape.RemoveCNVtoFCFlatten", "s.reorder.MakeMaxPoolNHWC"
-CONVERSIONS = [
-    ("XnorPopcountMatMul", "hw.binary_matrix_vector_activation.InferBinaryMatrixVectorActivation"),
-    ("MatMul", "hw.quantized_matrix_vector_activation.InferQuantizedMatrixVectorActivation"),
-    ("MatMul", "hw.vector_vector_activation.InferVectorVectorActivation"),
-    ("TopK", "hw.label_select.InferLabelSelectLayer"),
-    ("MultiThreshold Quant", ("hw.requant.InferRequantLayer", {"bitwidth_threshold": 9})),
-    ("MultiThreshold", "hw.thresholding.InferThresholdingLayer"),
-    ("Pad", "hw.fm_padding.InferFMPadding"),
-    ("MaxPool AveragePool MaxPoolNHWC QuantAvgPool2d", "hw.pool.InferPool"),
-    ("ReduceMax ReduceSum ReduceMean", "hw.pool_from_reduce.InferPoolFromReduce"),
-    ("Im2Col", "hw.conv_inp_gen.InferConvInpGen"),
-    ("ConvolutionInputGenerator", FLATTEN),
-    ("Concat", "hw.concat.InferConcatLayer"),
-    ("Mul Div Sub Add", "hw.elementwise_binary_operation.InferElementwiseBinaryOperation"),
-    ("Relu", "hw.relu_as_elementwise_max.InferReLUAsElementwiseMax"),
-]
+STAGES = ("tidy_up", "streamline", "convert_to_hw", "minimize_bit_width_initial")  # later ones need Vivado to run
 
 
 @attrs.define
@@ -48,7 +29,7 @@ class Design:
     """What came of a file.
 
     Attributes:
-        outputs: For each stage that runs in Python, the outputs on all samples, joined along dimension 1.
+        outputs: For each stage that runs in Python, the outputs on all samples, flattened and side by side.
         streamlined: The nodes after streamlining.
         software: The nodes that were not converted.
         layers: The specialised layers of the one partition.
@@ -56,104 +37,91 @@ class Design:
         resources: FINN's estimate.
     """
 
-    outputs: dict = attrs.Factory(dict)
-    streamlined: list = attrs.Factory(list)
-    software: list = attrs.Factory(list)
-    layers: list = attrs.Factory(list)
-    floats: list = attrs.Factory(list)
-    resources: collections.Counter = attrs.Factory(collections.Counter)
+    outputs: dict
+    streamlined: list
+    software: list
+    layers: list
+    floats: list
+    resources: dict
 
     def count(self, *prefixes):
         return sum(layer.startswith(prefixes) for layer in self.layers)
 
-
-def build(proto, inputs):
-    """Raises unless FINN makes one partition of `proto`. `inputs` holds the samples of its first input."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # Without these, importing finn makes a folder in the user's home.
-        os.environ.update(FINN_SETTINGS=f"{folder}/settings.yaml", FINN_BUILD_DIR=folder, NUM_DEFAULT_WORKERS="1")
-        _load("finn.util.settings.initialize_dummy_settings")()
-        _load("d.specialize_layers.SpecializeLayers")  # importing it registers the Reshape layer, as the builder does
-        design, model = Design(), _load("qonnx.core.modelwrapper.ModelWrapper")(proto, make_deepcopy=True)
-        for stage in (tidy, streamline, convert, minimize):
-            model = stage(model)
-            design.outputs[stage.__name__] = _run(model, np.asarray(inputs))
-            if stage is streamline:
-                design.streamlined = [node.op_type for node in model.graph.node]
-        design.software = [node.op_type for node in model.graph.node if not node.domain.startswith(HARDWARE)]
-        model = specialize(model, folder)
-        for node in model.graph.node:
-            design.layers.append(node.op_type)
-            if any(model.get_tensor_datatype(name).name == "FLOAT32" for name in (node.input[0], node.output[0])):
-                design.floats.append(node.op_type)
-        for estimate in _load("a.res_estimation.res_estimation")(model, PART).values():
-            design.resources.update({key: value for key, value in estimate.items() if "efficiency" not in key})
-        return design
+    def assert_gives(self, expected, tolerance=0.0):
+        parts = expected if isinstance(expected, list | tuple) else [expected]
+        expected = np.concatenate([part.detach().reshape(len(part), -1) for part in parts], 1)
+        for stage, outputs in self.outputs.items():
+            np.testing.assert_allclose(outputs, expected, rtol=0, atol=tolerance, err_msg=stage)
 
 
-def tidy(model):
-    if _has(model, "Quant BipolarQuant Trunc"):
-        model = _load("qonnx.util.cleanup.cleanup_model")(model)
-        model = _apply(model, "f.qonnx.convert_qonnx_to_finn.ConvertQONNXtoFINN")
-    model = _apply(model, SHAPES, "q.fold_constants.FoldConstants", NAMES, "q.general.GiveReadableTensorNames", TYPES)
-    return _apply(model, "q.general.RemoveStaticGraphInputs")
+def build(artifact, inputs):
+    """Exits unless FINN builds and verifies the folder. `inputs` holds samples as the file takes them."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = write_build(artifact, name, board="Pynq-Z1", target_fps=1000, inputs=artifact.example[0])
+        return build_folder(folder, inputs)
 
 
-def streamline(model):
-    model = _apply(model, "s.absorb.AbsorbScalarBiasIntoMultiThreshold", STREAMLINE)
-    if _has(model, "Conv"):
-        model = _apply(model, "q.lower_convs_to_matmul.LowerConvsToMatMul", POOLS)
-        model = _apply(model, "s.absorb.AbsorbTransposeIntoMultiThreshold", POOLS, TRANSPOSES)
-    model = _apply(model, "q.bipolar_to_xnor.ConvertBipolarMatMulToXnorPopcount", STREAMLINE)
-    return _apply(model, "s.absorb.AbsorbScalarMulAddIntoTopK", LAYOUTS, "q.general.RemoveUnusedTensors")
+def build_file(proto, inputs, expected):
+    """The same for any file that needs no custom steps."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        onnx.save(proto, folder / "model.onnx")
+        np.save(folder / "input.npy", inputs[:1])
+        np.save(folder / "expected_output.npy", expected[:1])
+        shutil.copy(script.__file__, folder / "build.py")
+        return build_folder(folder, inputs)
 
 
-def convert(model):
-    for triggers, step in CONVERSIONS:
-        model = _apply(model, step) if _has(model, triggers) else model
-    model = _apply(model, "hw.duplicate_streams.InferDuplicateStreamsLayer")
-    if _has(model, "Requant"):
-        model = _apply(model, "d.absorb_into_requant.AbsorbElementwiseOpsIntoRequant")
-    model = _apply(model, TRANSPOSES, FLATTEN, NAMES, LAYOUTS, TYPES, SHAPES, "hw.reshape.InferReshape")
-    return _apply(model, "hw.shuffle.InferShuffle") if _has(model, "Transpose") else model
+def build_folder(folder, inputs):
+    with beside_finn():
+        if settings := sys.modules.get("finn.util.settings"):
+            settings._SETTINGS = None  # they name the last build's folder
+        runpy.run_path(str(folder / "build.py"), run_name="__main__")
+        models = {stage: saved_model(folder, stage) for stage in STAGES}
+        outputs = {stage: _run(model, np.asarray(inputs)) for stage, model in models.items() if len(inputs)}
+    built = saved_model(folder, "generate_estimate_reports")
+    types = {
+        node.name: {built.get_tensor_datatype(x).name for x in (node.input[0], *node.output)}
+        for node in built.graph.node
+    }
+    return Design(
+        outputs,
+        streamlined=[node.op_type for node in models["streamline"].graph.node],
+        software=[node.op_type for node in models["convert_to_hw"].graph.node if not node.domain.startswith(HARDWARE)],
+        layers=[node.op_type for node in built.graph.node],
+        floats=[node.op_type for node in built.graph.node if "FLOAT32" in types[node.name]],
+        resources=json.loads((folder / "output/report/estimate_layer_resources.json").read_bytes())["total"],
+    )
 
 
-def minimize(model):
-    weights = "d.minimize_weight_bit_width.MinimizeWeightBitWidth"
-    model = _apply(model, weights, "d.minimize_accumulator_width.MinimizeAccumulatorWidth", TYPES)
-    return _apply(model, "s.round_thresholds.RoundAndClipThresholds", TYPES, weights, TYPES)
+def saved_model(folder, stage):
+    from qonnx.core.modelwrapper import ModelWrapper
+
+    return ModelWrapper(onnx.load(Path(folder, "output", "intermediate_models", f"step_{stage}.onnx")))
 
 
-def specialize(model, folder):
-    """These layers run only in the vendor's tools."""
-    is_supported, culprit = model.analysis(_load("a.unsupported_layers.unsupported_layers"))
-    assert is_supported, f"{culprit.op_type} is in software, between hardware layers"
-    parent = _apply(model, ("d.create_dataflow_partition.CreateDataflowPartition", {"partition_model_dir": folder}))
-    (partition,) = parent.get_nodes_by_op_type("StreamingDataflowPartition")
-    model = type(model)(_load("qonnx.custom_op.registry.getCustomOp")(partition).get_nodeattr("model"))
-    model = _apply(model, ("d.specialize_layers.SpecializeLayers", {"fpgapart": PART}), NAMES, SHAPES, TYPES)
-    return minimize(_apply(model, ("d.set_folding.SetFolding", {"target_cycles_per_frame": 10_000}), NAMES))
+@contextlib.contextmanager
+def beside_finn():
+    """Importing FINN takes longer than a build, so builds share a process. This undoes what one sets."""
+    printed = io.StringIO()
+    try:
+        with mock.patch.dict(os.environ, NUM_DEFAULT_WORKERS="1"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+                yield
+    except SystemExit as stop:
+        raise AssertionError(f"{stop}\n{printed.getvalue()[-3000:]}") from None
+    finally:
+        logging.root.setLevel(logging.WARNING)
+        for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+            for handler in [x for x in getattr(logger, "handlers", ()) if type(x) is logging.FileHandler]:
+                logger.removeHandler(handler)
+                handler.close()
 
 
 def _run(model, inputs):
-    execute = _load("finn.core.onnx_exec.execute_onnx")
+    from finn.core.onnx_exec import execute_onnx
+
     name = model.get_first_global_in()
-    runs = [execute(model, {name: x.reshape(model.get_tensor_shape(name))}) for x in inputs]
-    return np.concatenate([np.concatenate([run[value.name] for value in model.graph.output], 1) for run in runs])
-
-
-def _has(model, op_types):
-    return any(node.op_type in op_types.split() for node in model.graph.node)
-
-
-def _load(path):
-    package, *middle, name = path.split(".")
-    return getattr(importlib.import_module(".".join([_PACKAGES.get(package, package), *middle])), name)
-
-
-def _apply(model, *steps):
-    for step in steps:
-        path, options = (step, {}) if isinstance(step, str) else step
-        model = model.transform(_load(path)(**options))
-    return model
+    runs = [execute_onnx(model, {name: x.reshape(model.get_tensor_shape(name))}) for x in inputs]
+    return np.stack([np.concatenate([run[value.name].flatten() for value in model.graph.output]) for run in runs])

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from finn_flow import build
+from finn_flow import build_file
 from sklearn.datasets import load_digits
+
+from core_plugin_finn.execution import execute
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -28,6 +30,7 @@ def test_an_example_learns_and_its_file_builds(command, layers, tmp_path):
     script, *options = command.split()
     arguments = [sys.executable, EXAMPLES / script, *options, "--data", "digits.npz", "--output", "net.onnx"]
     assert "differ from PyTorch's: 0 of 200" in subprocess.check_output(arguments, cwd=tmp_path, text=True)
-    design = build(onnx.load(tmp_path / "net.onnx"), images[:10].astype(np.float32) / 127.5 - 0.25)
+    proto, x = onnx.load(tmp_path / "net.onnx"), images[:10, None].astype(np.float32) / 127.5 - 0.25
+    design = build_file(proto, x, execute(proto, [x[:1]])[proto.graph.output[0].name])
     assert design.count("MVAU") == layers
-    assert (design.outputs["minimize"].argmax(1) == digits.target[:10]).mean() > 0.5
+    assert (design.outputs["minimize_bit_width_initial"].argmax(1) == digits.target[:10]).mean() > 0.5

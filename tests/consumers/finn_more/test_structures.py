@@ -2,12 +2,11 @@
 
 import os
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from dataflow_networks import random_network, rich_in_ties
-from finn_flow import build
+from finn_flow import build, build_file
 from models import Lambda, Parallel, apply, calibrated, fixed, po2
 from torch import nn
 
@@ -15,22 +14,24 @@ import core
 from core import nn as qnn
 from core.quant import Binary, Fixed, IntBias, LearnedBits, Ternary, Trunc
 
-ON_HOST = {"Transpose", "Flatten", "Squeeze", "Unsqueeze", "Cast", "DequantizeLinear", "Sum", "Softmax"}
+ON_HOST = {"Transpose", "Flatten", "Squeeze", "Unsqueeze", "Cast", "DequantizeLinear", "Sum", "Softmax", "DepthToSpace"}
 WEIGHTS = {"weight_quant": po2(3), "bias": False}
 BINARY = {"weight_quant": Binary(power_of_two=True), "bias": False}
 
 
-def assert_builds(model, x, target="finn", tolerance=0.0):
-    design = build(core.export(model, target, x[:1], verify=False).model, x)
-    expected = torch.cat(y, 1) if isinstance(y := model(x), list) else y
+def assert_builds(model, x, tolerance=0.0):
+    design = build(core.export(model, "finn", x[:1], verify=False), x)
     assert set(design.software) <= ON_HOST
-    for stage, outputs in design.outputs.items():
-        np.testing.assert_allclose(outputs, expected.detach(), rtol=0, atol=tolerance, err_msg=stage)
+    design.assert_gives(model(x), tolerance)
     return design
 
 
 def conv(inputs, outputs, kernel, **options):
     return qnn.QuantConv2d(inputs, outputs, kernel, **(WEIGHTS | options))
+
+
+def deconv(inputs, outputs, kernel, **options):
+    return qnn.QuantConvTranspose2d(inputs, outputs, kernel, **WEIGHTS, **options)
 
 
 def relu(**options):
@@ -88,6 +89,22 @@ STRUCTURES = {
         *(conv(2, 4, 1), qnn.QuantIdentity(po2(2)), qnn.QuantAvgPool2d(3, 1, output_quant=po2(4)), relu()),
         *(apply(lambda x: F.avg_pool2d(x, 2, 2, 1)), conv(4, 3, 2), apply(lambda x: x.mean((2, 3)))),
     ],
+    "transposed convolutions of every geometry": lambda: [
+        *(deconv(2, 4, (3, 2), stride=(2, 1), padding=(1, 0), output_padding=(1, 0)), relu()),
+        *(deconv(4, 4, 2, stride=2, dilation=2, groups=4), relu(), deconv(4, 2, 1)),
+    ],
+    "upsampling, by two factors and of sums": lambda: [
+        *(nn.Upsample(scale_factor=(1, 2)), conv(2, 4, 3), nn.Upsample(scale_factor=3), falling(4), relu()),
+        conv(4, 2, 3),
+    ],
+    "padding before a pool and a convolution": lambda: [
+        *(nn.ZeroPad2d((2, 0, 1, 0)), conv(2, 4, 3, padding=1), relu(), nn.ZeroPad2d(1), nn.MaxPool2d(2)),
+    ],
+    "a pixel shuffle between layers": lambda: [conv(2, 8, 3), nn.PixelShuffle(2), falling(2), relu(), conv(2, 2, 3)],
+    "a sequence that grows": lambda: [
+        *(qnn.QuantConv1d(2, 4, 9, stride=4, **WEIGHTS), relu(), nn.Upsample(scale_factor=2), nn.ZeroPad1d((2, 0))),
+        qnn.QuantConvTranspose1d(4, 2, 3, stride=2, **WEIGHTS),
+    ],
     "a sequence": lambda: [
         *(qnn.QuantConv1d(2, 4, 3, padding=2, dilation=2, **WEIGHTS), relu(), nn.MaxPool1d(2)),
         qnn.QuantConv1d(4, 4, 3, groups=4, weight_quant=po2(4), bias_quant=IntBias(), input_quant=po2(4)),
@@ -106,6 +123,12 @@ def test_a_sequence_with_two_readers():
     branches = [qnn.QuantConv1d(2, 2, 3, input_quant=po2(bits), **WEIGHTS) for bits in (3, 4)]
     x = rich_in_ties(4, 2, 6)
     assert_builds(calibrated(Parallel(branches), x), x)
+
+
+def test_an_image_that_one_of_two_readers_flattens():
+    flat = nn.Sequential(nn.Flatten(), qnn.QuantLinear(72, 3, input_quant=po2(8), **WEIGHTS))
+    x = rich_in_ties(4, 2, 6, 6)
+    assert_builds(calibrated(Parallel([flat, conv(2, 2, 3, input_quant=po2(4))]), x), x)
 
 
 def test_a_truncating_pool_is_one_layer():
@@ -138,9 +161,9 @@ def test_a_binary_input_in_integers():
     x = torch.randn(4, 16).sign()
     layers = [qnn.QuantLinear(16, 8, **BINARY), qnn.QuantIdentity(Binary()), qnn.QuantLinear(8, 3, **BINARY)]
     model = nn.Sequential(qnn.QuantIdentity(Binary()), *layers)
-    design = build(core.export(model, "finn", x, integer_input=True, verify=False).model, x)
+    design = build(core.export(model, "finn", x, integer_input=True, verify=False), x)
     assert design.floats == []
-    np.testing.assert_array_equal(design.outputs["minimize"], model(x).detach())
+    design.assert_gives(model(x))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 4))))
@@ -155,12 +178,18 @@ def test_random_networks(seed):
     assert "pads" in refusal or "bits" in refusal
 
 
-def test_finn_takes_a_qonnx_file_that_draws_no_warning():
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_finn_takes_a_qonnx_file_that_draws_no_warning(kernel):
     x = torch.randn(4, 2, 6, 6)
     first = conv(2, 4, 3, bias=True, bias_quant=IntBias(), input_quant=fixed(0.11, 4))
-    pool = [qnn.QuantReLU(fixed(0.07, 4), return_quant_tensor=True), qnn.QuantAvgPool2d(2, output_quant=Trunc(4))]
+    pool = [
+        qnn.QuantReLU(fixed(0.07, 4), return_quant_tensor=True),
+        qnn.QuantAvgPool2d(kernel, 4 - kernel, output_quant=Trunc(4)),
+    ]
     signs = [qnn.QuantLinear(16, 8, weight_quant=po2(3, per_channel=True)), qnn.QuantIdentity(Binary(scale=Fixed(0.3)))]
     bits = [qnn.QuantLinear(8, 8, **WEIGHTS), qnn.QuantIdentity(fixed(0.37, 1, signed=False))]
     model = nn.Sequential(first, *pool, nn.Flatten(), *signs, *bits, qnn.QuantLinear(8, 3, **WEIGHTS)).eval()
     assert core.check(model, "qonnx", x).problems == ()
-    assert assert_builds(model, x, "qonnx", tolerance=1e-5).count("MVAU") == 4
+    design = build_file(core.export(model, "qonnx", x).model, x, model(x).detach())
+    assert (design.count("MVAU"), design.count("Pool")) == (4, 1)
+    design.assert_gives(model(x), tolerance=1e-5)
