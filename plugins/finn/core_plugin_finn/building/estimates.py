@@ -22,8 +22,8 @@ from core_plugin_finn.building.folder import checked_settings, write_build
 from core_plugin_finn.transforms.names import MATRIX_OPS
 
 _GET_FINN = (
-    "Install finn-plus in an environment of its own (`pip install finn-plus`; the estimates need no Vivado), and pass "
-    "that environment's interpreter as `python=`. Or run the script of `write_build` in AMD's FINN container."
+    "Install finn-plus in an environment of its own (`pip install finn-plus psutil`; it needs no Vivado for this), and "
+    "pass that environment's interpreter as `python=`. Or run the script of `write_build` in AMD's FINN container."
 )
 _FEEDERS = ("ConvolutionInputGenerator", "DownSampler", "FMPadding")
 

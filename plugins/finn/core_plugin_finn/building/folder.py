@@ -137,3 +137,4 @@ def _write_script(path: Path, text: str) -> None:
         names = (path.with_name(f"build.py.old{count or ''}") for count in itertools.count())
         path.rename(next(name for name in names if not name.exists()))
     path.write_bytes(text.encode())
+    path.chmod(0o755)  # for `finn run`

@@ -1,9 +1,10 @@
 """Builds model.onnx with FINN: finn-plus 1.6, or AMD's release 0.10.
 
-    python build.py              a bitfile and its driver; without Vivado on the PATH, the estimates alone
-    python build.py --estimate   the estimates alone
+    python build.py --estimate            the estimates alone, as does any run without Vivado on the PATH
+    finn run build.py                     a bitfile and its driver, with finn-plus
+    ./run-docker.sh build_custom FOLDER   the same with AMD's FINN
 
-Either way, FINN compares its graph with expected_output.npy. The results go to output/, and the reports to
+Each time, FINN compares its graph with expected_output.npy. The results go to output/, and the reports to
 output/report/. Change the settings in `main` as you like.
 """
 
@@ -27,12 +28,14 @@ def is_finn_plus() -> bool:
     return importlib.util.find_spec("finn.interface") is not None
 
 
-def set_up(has_vivado: bool) -> None:
+def set_up(uses_vivado: bool) -> None:
     os.environ.setdefault("FINN_BUILD_DIR", str(OUTPUT / "work"))
     os.environ.setdefault("NUM_DEFAULT_WORKERS", str(os.cpu_count()))
     os.makedirs(os.environ["FINN_BUILD_DIR"], exist_ok=True)
     shutil.rmtree(OUTPUT / "verification_output", ignore_errors=True)
-    if is_finn_plus() and not has_vivado:
+    if is_finn_plus() and uses_vivado and "FINN_RTLLIB" not in os.environ:
+        sys.exit("For Vivado, finn-plus must set itself up first. Use `finn run build.py`, or pass --estimate.")
+    if is_finn_plus() and not uses_vivado:
         # finn-plus looks for Vivado as it is imported, and for a report. The estimates never run it.
         os.environ.update(FINN_SETTINGS=str(OUTPUT / "settings.yaml"), XILINX_VIVADO=str(OUTPUT / "2024.2"))
         import finn.xsi
@@ -43,8 +46,8 @@ def set_up(has_vivado: bool) -> None:
 def main() -> None:
     if importlib.util.find_spec("finn") is None:
         sys.exit("This Python has no FINN. Run the script where finn-plus or AMD's FINN is installed.")
-    has_vivado = shutil.which("vivado") is not None
-    set_up(has_vivado)
+    uses_vivado = shutil.which("vivado") is not None and "--estimate" not in sys.argv
+    set_up(uses_vivado)
     import onnx
     from finn.builder import build_dataflow_config as config
     from finn.builder.build_dataflow import build_dataflow_cfg
@@ -56,7 +59,7 @@ def main() -> None:
     if BOARD not in part_map and not BOARD.startswith("xc"):
         sys.exit(f"This FINN has no board {BOARD}. It has {', '.join(part_map)}.")
     steps, outputs = config.estimate_only_dataflow_steps, [kind.ESTIMATE_REPORTS]
-    if has_vivado and "--estimate" not in sys.argv:
+    if uses_vivado:
         steps, outputs = config.default_build_dataflow_steps, [*outputs, kind.STITCHED_IP]
         outputs += [kind.BITFILE, kind.PYNQ_DRIVER, kind.DEPLOYMENT_PACKAGE] if BOARD in shells else []
     settings = config.DataflowBuildConfig(
