@@ -131,7 +131,9 @@ def theirs(name, folder):
     model, x = network(name, BrevitasKit)
     export_qonnx(model, x[:1], export_path=str(folder / "model.onnx"), dynamo=False, opset_version=18)
     script = (folder / "build.py").read_text().replace("stage.TIDY_UP_PYTHON, stage.STREAMLINED_PYTHON", "")
-    steps = f"{inspect.getsource(step_for_brevitas)}\nCUSTOM_STEPS = {{'step_streamline': [step_for_brevitas]}}\n"
+    script = script.replace("[step_verify_layers, ", "[")
+    listed = "CUSTOM_STEPS = {'step_streamline': [step_for_brevitas, 'step_streamline']}"
+    steps = f"{inspect.getsource(step_for_brevitas)}\n{listed}\n"
     (folder / "build.py").write_text(script.replace("if __name__", f"{'' if name in PLAIN else steps}if __name__"))
     return build_folder(folder, [])
 

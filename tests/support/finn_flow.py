@@ -21,7 +21,7 @@ from core_plugin_finn import write_build
 from core_plugin_finn.building import script
 
 HARDWARE = "finn.custom_op.fpgadataflow"
-STAGES = ("tidy_up", "streamline", "convert_to_hw", "minimize_bit_width_initial")  # later ones need Vivado to run
+STAGES = ("tidy_up", "streamline", "minimize_bit_width_initial")  # later ones need Vivado to run
 
 
 @attrs.define
@@ -87,7 +87,7 @@ def build_folder(folder, inputs):
     return Design(
         outputs,
         streamlined=[node.op_type for node in models["streamline"].graph.node],
-        software=[node.op_type for node in models["convert_to_hw"].graph.node if not node.domain.startswith(HARDWARE)],
+        software=[node.op_type for node in models[STAGES[-1]].graph.node if not node.domain.startswith(HARDWARE)],
         layers=[node.op_type for node in built.graph.node],
         floats=[node.op_type for node in built.graph.node if "FLOAT32" in types[node.name]],
         resources=json.loads((folder / "output/report/estimate_layer_resources.json").read_bytes())["total"],

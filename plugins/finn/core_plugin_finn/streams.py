@@ -76,6 +76,7 @@ class Step:
         channels: How many columns it tells apart.
         affine: Whether it only multiplies and adds.
         learned: Whether it holds tensors. Training may change those, so their values must not decide what is refused.
+        ending: The same on any tensor, if a file may end in it without a quantizer.
     """
 
     name: str
@@ -83,6 +84,7 @@ class Step:
     channels: int
     affine: bool
     learned: bool = False
+    ending: Callable[[Tensor], Tensor] | None = None
 
     def widened(self, copies: int) -> "Step":
         """For tables that have `copies` neighbouring columns for each of its channels."""

@@ -18,15 +18,15 @@ class Tail(nn.Module):
 
     Attributes:
         place: Where the scaling is done. FINN builds Mul and Add as float layers. For the "host", the same arithmetic
-            is written in operators that FINN leaves in software. "outside" leaves it out of the file, and comes after
-            `last`, which may only move values.
+            is written in operators that FINN leaves in software, behind a Cast that marks the hardware's end.
+            "outside" leaves it out of the file, and comes after `last`, which may only move values.
     """
 
     def __init__(
         self, gain: Tensor, offset: Tensor, shape: torch.Size, last: Callable[[Tensor], Any] | None, place: Place
     ) -> None:
         super().__init__()
-        self.gain = nn.Buffer(gain.float()) if (gain != 1).any() else None
+        self.gain = nn.Buffer(gain.float()) if place == "host" or (gain != 1).any() else None
         self.offset = nn.Buffer(offset.float()) if offset.any() else None
         self.shape, self.last, self.place = shape, last, place
 

@@ -14,7 +14,18 @@ import core
 from core import nn as qnn
 from core.quant import Binary, Fixed, IntBias, LearnedBits, Ternary, Trunc
 
-ON_HOST = {"Transpose", "Flatten", "Squeeze", "Unsqueeze", "Cast", "DequantizeLinear", "Sum", "Softmax", "DepthToSpace"}
+ON_HOST = {
+    "Transpose",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Cast",
+    "DequantizeLinear",
+    "Sum",
+    "LogSoftmax",
+    "Exp",
+    "DepthToSpace",
+}
 WEIGHTS = {"weight_quant": po2(3), "bias": False}
 BINARY = {"weight_quant": Binary(power_of_two=True), "bias": False}
 

@@ -22,8 +22,9 @@ def exported():
     return model, core.export(model, "finn", images(), verify=False)
 
 
-def functions(path):
-    return {node.name for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef)}
+def custom_steps(folder):
+    names = {getattr(node, "name", "") for node in ast.parse((folder / "build.py").read_bytes()).body}
+    return {name for name in names if name.startswith("step_")} - {"step_verify_layers"}
 
 
 def test_the_folder_holds_the_file_and_the_models_own_outputs(exported, tmp_path):
@@ -36,13 +37,13 @@ def test_the_folder_holds_the_file_and_the_models_own_outputs(exported, tmp_path
     assert {"BOARD = 'Pynq-Z1'", "TARGET_FPS = 2000"} <= {
         line.partition("  #")[0] for line in (folder / "build.py").read_text().splitlines()
     }
-    assert not any(name.startswith("step_") for name in functions(folder / "build.py"))
+    assert custom_steps(folder) == set()
 
 
 def test_the_script_has_the_steps_that_its_network_needs(tmp_path):
     model = nn.Sequential(qnn.QuantIdentity(po2(4)), nn.Upsample(scale_factor=2), qnn.QuantConv2d(2, 2, 3))
     folder = write_build(core.export(calibrated(model, images()), "finn", verify=False), tmp_path, **SETTINGS)
-    assert {name for name in functions(folder / "build.py") if name.startswith("step_")} == {"step_upsampling"}
+    assert custom_steps(folder) == {"step_upsampling"}
 
 
 def test_an_edited_script_is_kept(exported, tmp_path):
@@ -59,6 +60,7 @@ def test_an_edited_script_is_kept(exported, tmp_path):
     [
         ({"board": "ZCU140"}, "Did you mean 'ZCU10"),
         ({"board": "xc7z020-1'; import os #"}, "no board"),
+        ({"inputs": torch.full((2, 2, 6, 6), torch.nan)}, "NaN"),
         ({"target_fps": 0}, "from 1 up"),
         ({"target_fps": "1000"}, "from 1 up"),
         ({"target_fps": 1e9}, "one frame in each cycle"),

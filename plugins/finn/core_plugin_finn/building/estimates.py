@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -102,7 +103,8 @@ def estimate(
         **options: Those of the export, such as `integer_input`.
     """
     settings = checked_settings(board, target_fps, clock_mhz)
-    interpreter = os.path.expanduser(python or sys.executable)
+    given = os.path.expanduser(python or sys.executable)
+    interpreter = os.path.abspath(shutil.which(given) or given)  # the script runs in another folder
     _require_finn(interpreter)
     try:
         artifact = core.export(model, "finn", example, verify=False, **options)

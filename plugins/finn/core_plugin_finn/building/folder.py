@@ -24,6 +24,7 @@ BOARDS = (
     *("AUP-ZU3_8GB", "KV260_SOM", "Pynq-Z1", "Pynq-Z2", "RFSoC2x2", "RFSoC4x2", "Ultra96", "Ultra96-V2", "ZCU102"),
     *("ZCU104", "ZCU111", "U50", "U55C", "U200", "U250", "U280", "V80", "VCK190", "VEK280"),
 )
+_NEVER_BUILT = ("Cast", "DequantizeLinear", "Sum", "DepthToSpace", "LogSoftmax", "Exp", "ArgMax", "Flatten", "Squeeze")
 
 
 def write_build(
@@ -71,7 +72,7 @@ def write_build(
 def checked_settings(board: Any, target_fps: Any, clock_mhz: Any) -> dict[str, Any]:
     """The script's constants."""
     names = {_bare(name): name for name in BOARDS} | {"kv260": "KV260_SOM"}
-    is_part = isinstance(board, str) and re.fullmatch(r"xc[a-z0-9]+(-[A-Za-z0-9]+)+", board.strip())
+    is_part = isinstance(board, str) and re.fullmatch(r"(?ai)xc[a-z0-9]+(-[a-z0-9]+)+", board.strip())
     if not is_part and _bare(str(board)) not in names:
         close = [f"Did you mean {names[x]!r}? " for x in difflib.get_close_matches(_bare(str(board)), names, 1)]
         remedy = f"{''.join(close)}Pass one of {', '.join(BOARDS)}, or an FPGA part such as 'xc7z020clg400-1'."
@@ -82,7 +83,11 @@ def checked_settings(board: Any, target_fps: Any, clock_mhz: Any) -> dict[str, A
     if target_fps > clock_mhz * 1e6:
         cause = f"it is more than one frame in each cycle of {clock_mhz} MHz."
         raise ConfigError(cause, "Lower it, or raise `clock_mhz`.", "`target_fps`")
-    board = board.strip() if is_part else names[_bare(board)]
+    if is_part:  # FINN goes by the family's name in lower case. Grades such as `2MP` keep theirs
+        family, _, rest = board.strip().partition("-")
+        board = f"{family.lower()}-{rest}"
+    else:
+        board = names[_bare(board)]
     return {"BOARD": board, "TARGET_FPS": round(float(target_fps)), "CLOCK_NS": 1000 / float(clock_mhz)}
 
 
@@ -95,11 +100,13 @@ def _checked_batch(inputs: Any, example: torch.Tensor) -> torch.Tensor:
     if batch is None or batch.shape[1:] != example.shape[1:] or not len(batch) or not batch.is_floating_point():
         remedy = f"Pass a float tensor of the shape (batch, {', '.join(map(str, example.shape[1:]))})."
         raise ConfigError("they are no batch of the model's first input.", remedy, "`inputs`")
+    if not batch.isfinite().all():
+        raise ConfigError("they hold NaN or infinity.", "Pass samples of the model's real data.", "`inputs`")
     return batch.detach().float().cpu()
 
 
 def _custom_steps(model: onnx.ModelProto) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each with the step of FINN's that follows it."""
+    """Each with the step of FINN's that follows it, or that it runs itself."""
     nodes = model.graph.node
     kinds, reads = {node.op_type for node in nodes}, [name for node in nodes for name in node.input[:1]]
     if "ConvTranspose" in kinds:
@@ -112,8 +119,18 @@ def _custom_steps(model: onnx.ModelProto) -> Iterator[tuple[str, Callable[..., A
     operands = {node.input[1] for node in nodes if node.op_type in ("Add", "Mul")}
     joins = operands - constants or operands & {each.tensor_name for each in integers} or len(set(reads)) < len(reads)
     depthwise = any(each.name == "group" and each.i > 1 for node in nodes for each in node.attribute)
-    if joins or depthwise or kinds & {"Concat", "MaxPool", "MaxPoolNHWC", "QuantAvgPool2d"}:
+    if (
+        joins
+        or depthwise
+        or kinds & {"Concat", "MaxPool", "MaxPoolNHWC", "QuantAvgPool2d"}
+        or kinds >= {"Conv", "TopK"}
+    ):
         yield "step_convert_to_hw", steps.step_layers_for_amd
+    on_host = set[str]()
+    for node in nodes:
+        on_host.update(node.output if node.op_type == "Cast" or on_host.intersection(node.input) else ())
+    if any(node.output[0] in on_host and node.op_type not in _NEVER_BUILT for node in nodes):
+        yield "step_convert_to_hw", steps.step_convert_without_host
 
 
 def _script(model: onnx.ModelProto, settings: dict[str, Any]) -> str:
@@ -124,9 +141,11 @@ def _script(model: onnx.ModelProto, settings: dict[str, Any]) -> str:
         return text
     head, rest = text.split("CUSTOM_STEPS: dict[str, Any] = {}")
     sources = "".join(f"\n\n{inspect.getsource(step)}" for _, step in chosen)
-    names = {before: ", ".join(step.__name__ for place, step in chosen if place == before) for before, _ in chosen}
-    lines = "".join(f'    "{before}": [{listed}],\n' for before, listed in names.items())
-    return f"{head}{sources}\n\nCUSTOM_STEPS = {{\n{lines}}}{rest}"
+    names = {own: [step.__name__ for place, step in chosen if place == own] for own, _ in chosen}
+    for own, listed in names.items():
+        listed += [] if steps.step_convert_without_host.__name__ in listed else [f'"{own}"']
+    lines = "".join(f'    "{own}": [{", ".join(listed)}],\n' for own, listed in names.items())
+    return f"{head}{sources}\n\nCUSTOM_STEPS = {{  # what runs in the place of FINN's steps\n{lines}}}{rest}"
 
 
 def _write_script(path: Path, text: str) -> None:

@@ -21,7 +21,7 @@ CLOCK_NS = 10.0
 
 HERE = Path(__file__).resolve().parent
 OUTPUT = HERE / "output"
-CUSTOM_STEPS: dict[str, Any] = {}  # each runs before the step of FINN's that it is listed under
+CUSTOM_STEPS: dict[str, Any] = {}
 
 
 def is_finn_plus() -> bool:
@@ -43,6 +43,15 @@ def set_up(uses_vivado: bool) -> None:
         finn.xsi.SimEngine = object
 
 
+def step_verify_layers(model: Any, cfg: Any) -> Any:
+    """FINN verifies nothing between streamlining and Vivado. AMD's release cannot run all of its layers in Python."""
+    from finn.builder.build_dataflow_steps import verify_step
+
+    if is_finn_plus():
+        verify_step(model, cfg, "layers_python", need_parent=False)
+    return model
+
+
 def main() -> None:
     if importlib.util.find_spec("finn") is None:
         sys.exit("This Python has no FINN. Run the script where finn-plus or AMD's FINN is installed.")
@@ -62,6 +71,7 @@ def main() -> None:
     if uses_vivado:
         steps, outputs = config.default_build_dataflow_steps, [*outputs, kind.STITCHED_IP]
         outputs += [kind.BITFILE, kind.PYNQ_DRIVER, kind.DEPLOYMENT_PACKAGE] if BOARD in shells else []
+    custom = {"step_create_dataflow_partition": [step_verify_layers, "step_create_dataflow_partition"], **CUSTOM_STEPS}
     settings = config.DataflowBuildConfig(
         output_dir=str(OUTPUT),
         board=BOARD if BOARD in shells else None,
@@ -70,7 +80,7 @@ def main() -> None:
         target_fps=TARGET_FPS,
         synth_clk_period_ns=CLOCK_NS,
         standalone_thresholds=False,  # True builds layers of 4 bits and more in RTL, on DSP slices
-        steps=[each for step in steps for each in (*CUSTOM_STEPS.get(step, ()), step)],
+        steps=[each for step in steps for each in custom.get(step, [step])],
         generate_outputs=outputs,
         verify_steps=[stage.TIDY_UP_PYTHON, stage.STREAMLINED_PYTHON],
         verify_input_npy=str(HERE / "input.npy"),

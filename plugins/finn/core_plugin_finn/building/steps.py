@@ -76,10 +76,55 @@ def step_layers_for_amd(model: Any, cfg: Any) -> Any:
         return model
     from finn.transformation.fpgadataflow import convert_to_hw_layers as to_hw
     from finn.transformation.streamline.absorb import AbsorbConsecutiveTransposes
+    from qonnx.core.data_layout import NHWC
     from qonnx.transformation.infer_data_layouts import InferDataLayouts
 
     model = model.transform(to_hw.InferPool()).transform(to_hw.InferVectorVectorActivation())
-    model = model.transform(AbsorbConsecutiveTransposes()).transform(InferDataLayouts())
+    model = model.transform(AbsorbConsecutiveTransposes())
+    for flatten in model.get_nodes_by_op_type("Reshape"):  # it has no Reshape, so labels are taken from one pixel
+        turn, chain = model.find_producer(flatten.input[0]), [model.find_consumer(flatten.output[0])]
+        while chain[-1] is not None and chain[-1].op_type in ("Mul", "Add"):
+            chain.append(model.find_consumer(chain[-1].output[0]))
+        is_pixel = model.get_tensor_shape(flatten.input[0])[2:] == [1, 1]
+        if is_pixel and turn and turn.op_type == "Transpose" and chain[-1] and chain[-1].op_type == "TopK":
+            chain[0].input[0] = turn.input[0]
+            model.graph.node.remove(flatten)
+            if not model.find_consumers(turn.output[0]):
+                model.graph.node.remove(turn)
+            for name in (name for node in chain for name in node.output):
+                element = model.get_tensor_valueinfo(name).type.tensor_type.elem_type
+                model.set_tensor_shape(name, [1, 1, *model.get_tensor_shape(name)], element)
+                model.set_tensor_layout(name, NHWC)
+    model = model.transform(InferDataLayouts())
     model = model.transform(to_hw.InferChannelwiseLinearLayer())
     model = model.transform(to_hw.InferAddStreamsLayer()).transform(to_hw.InferConcatLayer())
     return model.transform(to_hw.InferDuplicateStreamsLayer())
+
+
+def step_convert_without_host(model: Any, cfg: Any) -> Any:
+    """FINN's own conversion, with all from a Cast on hidden from it. It would build some of that in float layers."""
+    from finn.builder.build_dataflow_steps import step_convert_to_hw
+
+    graph, host, made = model.graph, [], set[str]()
+    for node in list(graph.node):
+        if node.op_type == "Cast" or made.intersection(node.input):
+            host.append(node)
+            made.update(node.output)
+            graph.node.remove(node)
+    outputs, read = list(graph.output), {name for node in host for name in node.input}
+    values = [value for value in graph.value_info if value.name in made]
+    constants = {each.name: model.get_initializer(each.name) for each in graph.initializer if each.name in read}
+    handed = [value for value in graph.value_info if value.name in read - made and model.find_producer(value.name)]
+    for value in (*values, *handed):
+        graph.value_info.remove(value)
+    del graph.output[:]
+    graph.output.extend([*handed, *(value for value in outputs if value.name not in made)])
+    model = step_convert_to_hw(model, cfg)
+    graph = model.graph
+    for name, array in constants.items():
+        model.set_initializer(name, array)
+    graph.value_info.extend([*graph.output[: len(handed)], *values])
+    del graph.output[:]
+    graph.output.extend(outputs)
+    graph.node.extend(host)
+    return model

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from core import UnsupportedError
-from core.backend import BaseHandler, Site
+from core.backend import BaseHandler, Site, torch_functions
 from core.backend.onnx import ONNXBaseHandler
 from core.nn import QuantLayer
 from core_plugin_finn.datatypes import IntType
@@ -120,6 +120,11 @@ class StreamHandler(ONNXBaseHandler):
     ) -> Tail:
         """`last` is a function of the real values, in `shape`. By default, the export's options say the `place`."""
         site = self.last_site
+        if stream.steps and (function := stream.steps[-1].ending) is not None:
+            message = f"`{stream.steps[-1].name}` is not quantized, so it runs in float after the last integer layer."
+            self.warn(message, "Quantize it, or accept that.")
+            stream, after = Stream(stream.wire, stream.steps[:-1]), last
+            last = function if after is None else lambda x: after(function(x))
         affine = stream.affine()
         if affine is None:
             name = next(step.name for step in stream.steps if not step.affine)
@@ -141,7 +146,10 @@ class StreamHandler(ONNXBaseHandler):
                 )
                 raise UnsupportedError("it gives floats, but with `integer_output=True` the file has none.", remedy)
             place = "outside"
-        on_host = wire.whole and (self.manager.integer_input or wire.reshaped or len(shape) == 3)
+        has_software = bool(self.manager._in_software.intersection(site.users))
+        is_relu = site.is_a(nn.ReLU, *torch_functions("relu"))  # the one float function that FINN builds exactly
+        on_host = self.manager.integer_input or wire.reshaped or len(shape) == 3
+        on_host = wire.whole and (on_host or has_software or (last is not None and not is_relu))
         return Tail(gain, offset, shape, last, place or ("host" if on_host else "hardware"))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -81,20 +82,12 @@ class ElementwiseHandler(StreamHandler):
         writes = len(self.operands) != 1 or len(self.operands[0].nodes) > 0  # type: ignore[arg-type]
         return None if writes else self.site.producers[varying(self.site)[0]]
 
-    def ending(self) -> Tail | None:
-        site, stream = self.site, self.stream
-        if site.quantizes or site.users or not site.is_a(*_ENDINGS):
-            return super().ending()
-        message = "it is not quantized, so it runs in float after the last integer layer."
-        self.warn(message, "Quantize it, or accept that.")
-        return self.scale_output(Stream(stream.wire, stream.steps[:-1]), site.call)
-
 
 class SoftmaxHandler(StreamHandler):
     handled_layer = (nn.Softmax, nn.LogSoftmax, *torch_functions("softmax log_softmax"))
 
     def lower(self, site: Site, *operands: Operand) -> Stream:
-        self.leave_rest_to_host("FINN has no softmax", "Make it the end.")
+        self.leave_rest_to_host("FINN has no integer softmax", "Make it the end.")
         self.warn("it runs in software, after the hardware's last layer.", "Leave it out if only the label matters.")
         return operands[0].stream
 
@@ -157,6 +150,7 @@ def _step(site: Site) -> Step:
 
     affine = site.is_a(*_AFFINE, *SUMS)
     step = Step(name=site.name, apply=apply, channels=channels, affine=affine, learned=bool(constants or state))
+    step = attrs.evolve(step, ending=site.call) if site.is_a(*_ENDINGS) and not site.quantizes else step
     if isinstance(layer, qnn.QuantActivation):
         _require_elementwise(step, function, shape)
     if not step.affine:

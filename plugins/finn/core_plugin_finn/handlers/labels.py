@@ -79,9 +79,12 @@ class LabelHandler(StreamHandler):
             return None
         cut = site.next if site.function in _ARGSORT else None
         if cut is not None and cut.is_a(*_INDEXING) and _are_first(cut.call(found), scores):
+            if cut.users:
+                return None
             self.absorb(cut)
             return cut.output_shape.numel() if cut.output_shape else 1
-        return int(found.numel()) if _are_first(found, scores) else None
+        is_end = not any(each.users for each in (site.users if is_pair else [site]))
+        return int(found.numel()) if is_end and _are_first(found, scores) else None
 
 
 def _are_first(indices: Tensor, scores: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from core import UnsupportedError
 from core.backend import Site, torch_functions
-from core.nn import QuantUpsample
+from core.nn import QuantUpsample, WeightedLayer
 from core_plugin_finn.handlers.elementwise import ElementwiseHandler, elementwise_run, keeps_zero
 from core_plugin_finn.layout import channels_first, channels_last
 from core_plugin_finn.operand import Operand
@@ -34,9 +34,6 @@ class _MovingHandler(ElementwiseHandler):
 
     def hands_on(self) -> Site | None:
         return None
-
-    def ending(self) -> Tail | None:
-        return self.scale_output(self.stream)
 
 
 class UpsampleHandler(_MovingHandler):
@@ -139,11 +136,14 @@ class PixelShuffleHandler(_MovingHandler):
     def ending(self) -> Tail | None:
         if not self.is_last:
             return super().ending()
-        is_uniform = self.stream.channels == 1 and not self.last_site.users
+        is_uniform = self.stream.channels == 1 and self.stream.affine() is not None and not self.last_site.users
         place: Any = "host" if not self.manager.integer_output else "outside" if is_uniform else None
         if place is None:
             cause = "with `integer_output=True` its result needs one scale, and nothing in float after it."
-            raise UnsupportedError(cause, "End the model with a quantized activation that has one scale.")
+            remedy = "End the model with a quantized activation that has one scale."
+            if (before := self.site.producers[0]) is not None and isinstance(before.layer, WeightedLayer):
+                remedy += f' With `core.quantize`: `overrides={{"{before.name}.output_quant": Int(8)}}`.'
+            raise UnsupportedError(cause, remedy)
         shuffle = functools.partial(depth_to_space, blocksize=self.block)
         return self.scale_output(self.stream, shuffle, self.site.input_shapes[0], place)
 

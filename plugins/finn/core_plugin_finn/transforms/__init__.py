@@ -8,6 +8,8 @@ from core_plugin_finn.transforms.labels import WriteTopK
 from core_plugin_finn.transforms.layouts import ChannelsLast
 from core_plugin_finn.transforms.names import NameLayers
 from core_plugin_finn.transforms.order import ShapeInputFirst, ThresholdFirst
+from core_plugin_finn.transforms.softmax import SoftmaxOnHost
 
+_WRITES = (WriteAnnotations(), WriteTopK(), SoftmaxOnHost(), NameLayers())
 _REWRITES = (ThresholdFirst(), ShapeInputFirst(), UseBipolar(), FlattenForEachLayer(), ChannelsLast(), ShapeOnHost())
-PASSES = (WriteAnnotations(), WriteTopK(), NameLayers(), RefuseTwins(), *_REWRITES, "eliminate_unused_initializer")
+PASSES = (*_WRITES, RefuseTwins(), *_REWRITES, "eliminate_unused_initializer")

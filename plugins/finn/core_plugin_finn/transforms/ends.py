@@ -8,17 +8,7 @@ import onnx_ir as ir
 
 from core_plugin_finn.transforms.graph import is_forked, origin, shape_of
 
-_IN_SOFTWARE = (
-    "Reshape",
-    "Cast",
-    "DequantizeLinear",
-    "Sum",
-    "Sigmoid",
-    "Tanh",
-    "Softmax",
-    "LogSoftmax",
-    "DepthToSpace",
-)
+_IN_SOFTWARE = ("Reshape", "Sum", "Exp", "LogSoftmax", "DepthToSpace")
 
 
 class ShapeOnHost(ir.passes.InPlacePass):
@@ -58,4 +48,6 @@ def _is_first(node: ir.Node) -> bool:
 
 
 def _is_last(node: ir.Node) -> bool:
-    return all(reader.op_type in _IN_SOFTWARE and _is_last(reader) for reader in node.outputs[0].consumers())
+    """Whether only software comes after it. All from a Cast on is the host's."""
+    readers = [reader for reader in node.outputs[0].consumers() if reader.op_type != "Cast"]
+    return all(reader.op_type in _IN_SOFTWARE and _is_last(reader) for reader in readers)

@@ -10,7 +10,7 @@ class ChannelsLast(ir.passes.InPlacePass):
     """FINN rearranges a max pool for its first reader alone, and breaks the others.
 
     It also tells an image's layout from that of the graph's input. Where that is no image, it takes the last dimension
-    for the channels of any thresholds that follow no convolution. And thresholds on one branch of a fork would have the
+    for the channels of any thresholds that follow no convolution. And thresholds beside a fork would have the
     whole fork turned channels-first and back, in layers that each hold a frame.
     """
 
@@ -25,7 +25,8 @@ class ChannelsLast(ir.passes.InPlacePass):
                 assert source is not None
                 producer = source.producer()
                 is_branch = producer is not None and is_forked(source)
-                if is_branch or not (from_images or (producer is not None and producer.op_type == "Conv")):
+                follows_layer = producer is not None and producer.op_type in ("Conv", "ConvTranspose")
+                if is_branch or (not follows_layer and (is_forked(result) or not from_images)):
                     _wrap(node, node.op_type, {"data_layout": "NHWC"})
         if len(model.graph) > count:
             model.opset_imports.setdefault(DOMAIN, 1)
