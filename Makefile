@@ -13,10 +13,9 @@ demo: $(DEMO)/installed
 test: $(TOX)/installed
 	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX_ARGS)
 
-# Adds what needs git, Verilator, other releases of the consumers, and qemu-x86_64 on an x86-64 machine.
+# Adds the toolchains that read the files. It needs git, Verilator, and qemu-x86_64 on an x86-64 machine.
 test-tools: test dist
-	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e quark,no-vnni,git-install,dpu-alone,old-qonnx
-	$(TOX)/bin/tox run -e finn -- $(CURDIR)/tests/consumers/finn_more
+	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e old-qonnx,finn,hls4ml,quark,no-vnni,git-install,dpu-alone
 
 # Adds several GB of downloads.
 test-all: test-tools

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import sys
 import textwrap
@@ -38,3 +39,9 @@ def install(tmp_path, monkeypatch):
     yield install
     for module in modules:
         sys.modules.pop(module, None)
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector a walk through all of torch, which it would take every few tests."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)

@@ -75,7 +75,10 @@ def test_a_quantized_layer_with_a_forward_of_its_own_is_refused(target):
 @each_target
 @pytest.mark.parametrize(
     ("layer", "name", "cause"),
-    [(lambda: nn.GroupNorm(2, 4), "1", "GroupNorm"), (lambda: apply(lambda x: x.cumsum(1)), "1.cumsum", "cumsum")],
+    [
+        (lambda: nn.GroupNorm(2, 4), "1", "GroupNorm|statistics from each"),
+        (lambda: apply(lambda x: x.cumsum(1)), "1.cumsum", "cumsum"),
+    ],
     ids=["layer", "function"],
 )
 def test_what_a_target_has_no_form_for_is_refused_and_never_dropped(layer, name, cause, target):

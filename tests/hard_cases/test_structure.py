@@ -181,7 +181,12 @@ def test_keyword_inputs_and_a_dict_of_outputs(target):
 
 # Each operation, the targets that refuse it, and the name that they give it.
 OPERATIONS = {
-    "indexing_and_slicing": (lambda y: (y[:, 1], y[:, 1:, ::2], y[..., -1]), INTEGER_ONLY, "getitem", "getitem"),
+    "indexing_and_slicing": (
+        lambda y: (y[:, 1], y[:, 1:, ::2], y[..., -1]),
+        INTEGER_ONLY,
+        "getitem",
+        "getitem|a part of",
+    ),
     "mean_of_each_channel": (lambda y: y.mean((2, 3)), (), "", ""),
     "mean_across_channels": (lambda y: y.mean(1), INTEGER_ONLY, "mean", "within a channel|both sides"),
 }

@@ -99,6 +99,8 @@ def test_inputs_that_do_not_fit(tmp_path):
     model = import_model(keras_cnn(tmp_path / "a.onnx"))
     with pytest.raises(core.ConfigError, match=r"\(1, 6, 6, 2\), and the input has \(3, 2, 6, 6\)"):
         model(torch.randn(3, 2, 6, 6))
+    with pytest.raises(core.ConfigError, match="from_numpy"):
+        model(torch.randn(3, 6, 6, 2).numpy())
     g = Graph((2, 5))
     with pytest.raises(core.ConfigError, match="multiple of 2"):
         import_model(g.save(tmp_path / "b.onnx", g.Softmax("x", axis=0)))(torch.randn(3, 5))

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -130,6 +131,8 @@ class ImportedGraph(nn.Module):
             cause = f"the file has {len(self.input_shapes)} inputs, and the call {len(inputs)}."
             raise ConfigError(cause, "Pass them in the file's order.", type(self).__name__)
         for x, shape in zip(inputs, self.input_shapes, strict=True):
+            if isinstance(x, np.ndarray):
+                raise ConfigError("it got a NumPy array.", "Pass `torch.from_numpy(array)`.", type(self).__name__)
             if x.dim() != len(shape) or (self.fixes_sizes and tuple(x.shape[1:]) != shape[1:]):
                 cause = f"the file takes the shape {shape}, and the input has {tuple(x.shape)}."
                 raise ConfigError(cause, "Pass a batch of samples in the file's shape.", type(self).__name__)
