@@ -7,7 +7,7 @@ from torch import nn
 
 from core.graph.sites.site import Site
 from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantEltwiseAdd, WeightedLayer
-from core.nn.kernel import KERNEL, Kernel, Link
+from core.nn.kernel import KERNEL, Kernel, Link, Place
 from core.nn.merge import QuantProduct
 from core.quant.arithmetic import Arithmetic
 
@@ -25,20 +25,26 @@ def bind(model: nn.Module, sites: Sequence[Site], arithmetic: Arithmetic | None)
     def owner(site: Site) -> nn.Module:
         return layers.get(site.name, model)
 
-    def link(site: Site | None, forward: bool) -> Link | None:
+    def places(site: Site, reader: Site) -> list[Place]:
+        """Only those below the two layers' common ancestor, which may be taken out of the model as a whole."""
+        paths = [each for each in layers if each and f"{site.name}.".startswith(f"{each}.")]
+        parts = [each.rpartition(".") for each in paths if not f"{reader.name}.".startswith(f"{each}.")]
+        return [(layers[parent], name, layers[parent + dot + name]) for parent, dot, name in parts]
+
+    def link(site: Site | None, forward: bool, reader: Site) -> Link | None:
         if site is None or (forward and not arithmetic.fuses(site)):
             return None
         if site.quantizes:
-            return Link(owner(site), site.part or "act_quant")
+            return Link(owner(site), site.part or "act_quant", places(site, reader))
         if forward:
-            return link(site.next, forward)
+            return link(site.next, forward, reader)
         keeps_codes = arithmetic.fuses(site) and not isinstance(site.operation, nn.ReLU | nn.Hardtanh)
-        return link(site.producers[0], forward) if keeps_codes else None
+        return link(site.producers[0], forward, reader) if keeps_codes else None
 
     calls = [site for site in sites if isinstance(site.layer, _KERNELS)]
     counts = Counter(map(owner, calls))
     for site in calls:
         if counts[owner(site)] == 1:
             has_weight = isinstance(site.layer, WeightedLayer)  # its bias needs the grid that the input carries
-            inputs = (None,) if has_weight else tuple(link(each, False) for each in site.producers)
-            vars(owner(site))[KERNEL] = Kernel(arithmetic, inputs, link(site.next, True))
+            inputs = (None,) if has_weight else tuple(link(each, False, site) for each in site.producers)
+            vars(owner(site))[KERNEL] = Kernel(arithmetic, inputs, link(site.next, True, site))

@@ -22,20 +22,32 @@ from core.tensor import Grid, QuantTensor
 from core.tensor.quant_tensor import exact, grid_of
 
 KERNEL = "_kernel"  # the attribute under which a layer holds one
+Place = tuple[nn.Module, str, nn.Module]
 
 
 class Link:
-    """A quantizer slot of another layer. It follows a new quantizer in that slot, and ends with the layer."""
+    """A quantizer slot of another layer. It follows a new quantizer in that slot, and ends with the layer.
 
-    def __init__(self, owner: nn.Module | None, slot: str) -> None:
+    `places` are the layer's and its ancestors': a parent, a name and the child. With them it also ends when the layer
+    is replaced but lives on. A copy has none, since it would have to copy the parents.
+    """
+
+    def __init__(self, owner: nn.Module | None, slot: str, places: Iterable[Place] = ()) -> None:
         self._owner, self._slot = None if owner is None else weakref.ref(owner), slot
+        self._places = [(weakref.ref(parent), name, weakref.ref(child)) for parent, name, child in places]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self._owner and self._owner(), self._slot)
+        return Link, (self._layer(), self._slot)
+
+    def _layer(self) -> nn.Module | None:
+        for parent, name, child in self._places:
+            if parent() is not None and getattr(parent(), name, None) is not child():
+                return None
+        return None if self._owner is None else self._owner()
 
     def grid(self, like: Tensor) -> Grid | None:
         """The quantizer's grid, if it has one scale and needs no data to say which."""
-        quantizer = None if self._owner is None else getattr(self._owner(), self._slot, None)
+        quantizer = getattr(self._layer(), self._slot, None)
         if not isinstance(quantizer, FixedQuantizer | TrackingQuantizer) or quantizer.form.channels is not None:
             return None
         if quantizer.training or not (quantizer._is_steady or _turns_steady(quantizer)):

@@ -194,8 +194,10 @@ def test_a_new_quantizer_or_layer_is_followed():
     model = quantized(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)), x)
     model[1].act_quant = Int(5)
     assert_exact(calibrated(model, x), x)
+    replaced = model[1]
     model.set_submodule("1", qnn.QuantReLU(Int(7), return_quant_tensor=True))
     torch.testing.assert_close(core.export(calibrated(model, x), "standard").run(x), model(x))
+    assert replaced is not model[1]  # it is still alive
 
 
 def test_an_override_of_a_replaced_quantizer_holds():

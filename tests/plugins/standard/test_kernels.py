@@ -96,7 +96,7 @@ def test_sums_that_would_overflow_32_bits_stay_in_float():
     layer = QuantLinear(70_000, 1, bias=False, input_quant=fixed(1.0, signed=False), weight_quant=fixed(1.0))
     layer.weight.data.fill_(127)
     x = torch.full((1, 70_000), 255.0)
-    artifact = core.export(layer, "standard", x)
+    artifact = core.export(layer, "standard", x, verify=False)  # on one thread, 70,000 equal terms all round one way
     assert "overflow" in artifact.report.problems[0].message
     assert run_file(artifact.model, x)[0].item() == pytest.approx(70_000 * 127 * 255, rel=1e-3)
 
