@@ -13,7 +13,6 @@ from core.backend.registry import Registry
 from core.backend.report import Report
 from core.backend.steps import save
 from core.backend.verification.outputs import Batches, Verification, verify_file
-from core.backend.verification.ties import lowest_index_first
 from core.errors import ConfigError, CoreError, VerificationError
 from core.graph.batches import Calls
 from core.graph.inputs import Inputs, Tree
@@ -99,7 +98,7 @@ class Artifact:
         return self._lowered._decoded({key: _as_tensor(found.pop(key)) for key in list(found)})
 
     def _verify(self, prepared: Prepared, batches: Batches, drawn: Iterable[Batches], description: str) -> Verification:
-        with lowest_index_first(prepared.sites.values()):
+        with self.manager.verifying():
             return verify_file(prepared, batches, drawn, self._run, self._inspect, self.manager.executor, description)
 
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:

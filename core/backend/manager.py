@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -74,6 +75,13 @@ class BaseManager(ABC):
     def executor_for_timing(self, model: Any) -> Callable[..., Any]:
         """What `core.compare` times: `run`, unless that loads the file anew or sets options that users would not."""
         return lambda *inputs: self.run(model, *inputs)
+
+    def verifying(self) -> AbstractContextManager[Any]:
+        """The context in which the model is compared with the file.
+
+        It may settle what torch leaves open, such as the order of equal values. A handler must then warn of that.
+        """
+        return nullcontext()
 
     def inspect(self, model: Any, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any] | None:
         """The values inside `model` at the sites with these keys, as far as they can be read, before any `decode`.

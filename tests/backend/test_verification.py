@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from models import Lambda, calibrated, cnn, fixed, images
+from models import Lambda, apply, calibrated, cnn, fixed, images
 from torch import nn
 
 import core
@@ -159,3 +159,10 @@ def test_no_element_of_a_large_float_output_fails_by_chance():
     model = Lambda(lambda m, x: (y := m.conv(x), y.relu(), y + m.mix(y)), conv=conv, mix=nn.Conv2d(32, 32, 1))
     artifact = core.export(model, "standard", torch.randn(1, 3, 32, 32))
     assert not core.verify(model, artifact, [torch.randn(64, 3, 32, 32)]).exact
+
+
+def test_another_order_of_equal_values_is_a_difference_unless_the_target_warns_of_it():
+    x = torch.randn(64, 20)
+    model = nn.Sequential(QuantIdentity(fixed(1.0, 2)), apply(lambda y: y.topk(3).indices)).eval()
+    with pytest.raises(core.VerificationError, match="topk"):
+        core.export(model, "standard", x)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import onnx
@@ -19,6 +20,7 @@ from core_plugin_finn.placeholders import PLACEHOLDERS
 from core_plugin_finn.recipe import RECIPE
 from core_plugin_finn.streams import Stream
 from core_plugin_finn.tail import Tail
+from core_plugin_finn.ties import LowestIndexFirst
 from core_plugin_finn.transforms import PASSES
 
 
@@ -47,6 +49,7 @@ class FINNManager(ONNXBaseManager):
                 raise ConfigError(f"`{name}` cannot be {value!r}.", "Pass True or False.", f"target '{self.name}'")
         self.integer_input, self.integer_output = integer_input, integer_output
         self._in_software: set[Site] = set()
+        self._has_warned_of_ties = False
         self._decoders: list[Tail | None] = []
         self._shapes: dict[int, torch.Size] = {}
         self._streams: dict[Site, Stream] = {}
@@ -89,6 +92,9 @@ class FINNManager(ONNXBaseManager):
         outputs = [y.reshape(self._shapes.get(index, y.shape)) for index, y in enumerate(outputs)]
         pairs = zip(outputs, self._decoders or [None] * len(outputs), strict=True)
         return [y if tail is None else tail.scaled(torch.tensor(y)) for y, tail in pairs]
+
+    def verifying(self) -> AbstractContextManager[Any]:
+        return LowestIndexFirst() if self._has_warned_of_ties else super().verifying()
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
         """A site that writes no node is read where the one before it is."""

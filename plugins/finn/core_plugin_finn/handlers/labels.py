@@ -13,8 +13,9 @@ from core_plugin_finn.operand import EXACT, Operand, WithIntegers
 from core_plugin_finn.placeholders import labels
 from core_plugin_finn.streams import Stream, common_step
 from core_plugin_finn.tail import Tail
+from core_plugin_finn.ties import TOPK
 
-_TOPK, _ARGSORT = torch_functions("topk"), torch_functions("argsort")
+_ARGSORT = torch_functions("argsort")
 _INDEXING = (operator.getitem, *torch_functions("__getitem__"))
 _ONE_GRID = (
     "Give the last layer an `IntBias` or none, power-of-two scales or one scale, and no batch norm. Or quantize the "
@@ -29,7 +30,7 @@ class LabelHandler(StreamHandler):
         count: How many labels the hardware gives. None if the host does.
     """
 
-    handled_layer = (*torch_functions("argmax argmin max min"), *_TOPK, *_ARGSORT)
+    handled_layer = (*torch_functions("argmax argmin max min"), *TOPK, *_ARGSORT)
     gives_way_for = handled_layer
     takes_tuples = True
 
@@ -46,9 +47,10 @@ class LabelHandler(StreamHandler):
         elif not _make_comparable(operand):
             self.count = None
             self.warn("it runs in software, since the classes' scores do not lie on one grid.", _ONE_GRID)
-        if site.function in _TOPK:
+        if site.function in TOPK:
             message = "among equal scores the file takes the lowest index first, and `topk` takes them in any order."
             self.warn(message, "Write `argsort(1, descending=True, stable=True)[:, :k]` for the same order in PyTorch.")
+            self.manager._has_warned_of_ties = True
         return operand.stream
 
     def compute(self, *tensors: Tensor) -> Tensor:
