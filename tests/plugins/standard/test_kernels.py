@@ -92,11 +92,13 @@ def test_check_gives_the_same_warning_before_training():
     assert [(problem.layer, "IntBias" in problem.remedy) for problem in report.problems] == [("0", True)]
 
 
-def test_sums_that_would_overflow_32_bits_stay_in_float():
+def test_sums_that_would_overflow_32_bits_stay_in_float(monkeypatch):
+    # One thread rounds 70,000 equal terms all one way, further than verification allows.
+    monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", "2")
     layer = QuantLinear(70_000, 1, bias=False, input_quant=fixed(1.0, signed=False), weight_quant=fixed(1.0))
     layer.weight.data.fill_(127)
     x = torch.full((1, 70_000), 255.0)
-    artifact = core.export(layer, "standard", x, verify=False)  # on one thread, 70,000 equal terms all round one way
+    artifact = core.export(layer, "standard", x)
     assert "overflow" in artifact.report.problems[0].message
     assert run_file(artifact.model, x)[0].item() == pytest.approx(70_000 * 127 * 255, rel=1e-3)
 
