@@ -161,8 +161,9 @@ def test_no_element_of_a_large_float_output_fails_by_chance():
     assert not core.verify(model, artifact, [torch.randn(64, 3, 32, 32)]).exact
 
 
-def test_another_order_of_equal_values_is_a_difference_unless_the_target_warns_of_it():
+@pytest.mark.parametrize("target", ["standard", "qonnx"])
+def test_another_order_of_equal_values_is_a_difference(target):
     x = torch.randn(64, 20)
     model = nn.Sequential(QuantIdentity(fixed(1.0, 2)), apply(lambda y: y.topk(3).indices)).eval()
     with pytest.raises(core.VerificationError, match="topk"):
-        core.export(model, "standard", x)
+        core.export(model, target, x)

@@ -135,15 +135,17 @@ def test_a_checkpoint_of_the_first_standard_recipe_computes_as_it_did(bits):
     assert torch.equal(model(saved["input"]), before)
 
 
-def test_an_imported_model_still_opens_and_trains():
-    """The stored output is qonnx's, for the file that the model came from."""
-    saved = torch.load(STORED / "v1/imported.pt", weights_only=False)
+@each_version
+def test_an_imported_model_still_opens_and_trains(folder):
+    saved = torch.load(folder / "imported.pt", weights_only=False)
     saved["model"].load_state_dict(saved["state"])
     torch.testing.assert_close(saved["model"].eval()(saved["input"]), saved["output"])
-    saved["model"].train()(saved["input"]).sum().backward()
+    saved["model"].train()(saved["input"]).square().sum().backward()
+    assert saved["model"].conv1.weight.grad.any()
 
 
-def test_a_pickled_model_keeps_its_targets_arithmetic():
-    saved = torch.load(STORED / "v1/with_arithmetic.pt", weights_only=False)
+@each_version
+def test_a_pickled_model_keeps_its_targets_arithmetic(folder):
+    saved = torch.load(folder / "with_arithmetic.pt", weights_only=False)
     assert torch.equal(saved["model"](saved["input"]), saved["output"])
     assert core.export(saved["model"], "standard").verification.exact

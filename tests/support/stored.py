@@ -5,6 +5,7 @@ import inspect
 import json
 import pkgutil
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,8 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from fingerprints import fingerprint
-from float_networks import Block, settled
+from float_networks import Block, Mobile, settled
+from qonnx_files import executed
 from random_networks import Branches
 from torch import nn
 
@@ -20,6 +22,7 @@ import core
 from core import nn as qnn
 from core.backend.handler import handled_by
 from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, LearnedBits, MeanSigma, MinMax, Percentile, Ternary
+from core_plugin_qonnx import import_model
 
 
 def network():
@@ -151,6 +154,26 @@ def write_residuals(folder):
     core.save_integers(models["dpuv2"], x[:2], folder / "integers.safetensors")
 
 
+def write_imported(folder):
+    """The stored output is qonnx's, for the file that the model comes from."""
+    torch.manual_seed(0)
+    original, x = residual_for("qonnx"), torch.randn(4, 2, 8, 8)
+    core.calibrate(original, [x], progress=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "model.onnx"
+        core.export(original, "qonnx", x[:1]).save(path)
+        model, (output,) = import_model(path), executed(path, x)
+    torch.save({"model": model, "state": model.state_dict(), "input": x, "output": output}, folder / "imported.pt")
+
+
+def write_with_arithmetic(folder):
+    torch.manual_seed(0)
+    x = torch.randn(4, 3, 5, 5)
+    model = core.quantize(settled(Mobile()), "standard", x)
+    core.calibrate(model, [x], progress=False)
+    torch.save({"model": model, "input": x, "output": model(x).detach()}, folder / "with_arithmetic.pt")
+
+
 def write_pickled_names(folder):
     """Each class that a model can hold, and the functions that its graph or its hooks can name."""
     modules = [
@@ -162,6 +185,7 @@ def write_pickled_names(folder):
         *("core.tensor.grid", "core.tensor.quant_tensor", "core.function.autograd_ste_ops", "core.workflow.bit_loss"),
         *("core.graph.module", "core.graph.runtime", "core.graph.scripted", "core.backend.onnx.debug"),
         *("core.quant.recipe", "core_plugin_pyxir.constraints", "core_plugin_pyxir.layers"),
+        "core_plugin_standard.arithmetic",
         *("core_plugin_qonnx.importer.model", "core_plugin_qonnx.importer.modules"),
     ]
     names = ["core.graph.module:_blank", "core.quant.state:check_checkpoint"]
@@ -198,6 +222,8 @@ def write(folder):
     write_for_dpu(folder)
     write_decoder(folder)
     write_residuals(folder)
+    write_imported(folder)
+    write_with_arithmetic(folder)
     write_pickled_names(folder)
     write_handled_layers(folder)
 
