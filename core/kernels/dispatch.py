@@ -5,6 +5,7 @@ import importlib
 import os
 from types import ModuleType
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
@@ -14,6 +15,7 @@ from core.errors import ConfigError, warn
 from core.kernels import portable
 from core.kernels.portable import is_readable
 from core.kernels.precision import widest_dtype
+from core.kernels.rounding import STOCHASTIC, Mode
 
 
 def native_for(x: Tensor, *others: Tensor) -> ModuleType | None:
@@ -42,7 +44,14 @@ def _chosen(setting: str) -> ModuleType | None:
 
 
 def fake_quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, mode: str, clips: bool, relu: bool = False
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    low: float,
+    high: float,
+    mode: Mode,
+    clips: bool,
+    relu: bool = False,
 ) -> Tensor:
     """`(clamp(round(x / scale) + zero_point, low, high) - zero_point) * scale`.
 
@@ -50,10 +59,29 @@ def fake_quantize(
     gradient is that of learned step size quantization: the rounding error inside the range, the bound outside it.
     With `relu`, which needs `clips`, a ReLU comes first.
     """
-    native = native_for(x, scale) if zero_point is None else native_for(x, scale, zero_point)
+    native = _native_for_rounding(x, scale, zero_point, mode)
     path = native if native is not None and native.takes(x, scale, zero_point) else portable
     result: Tensor = path.fake_quantize(x, scale, zero_point, low, high, mode, clips, relu)
     return result
+
+
+def quantize_groups(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: float, high: float, mode: Mode, clips: bool, size: int
+) -> Tensor:
+    """`fake_quantize`, where each `size` neighbours along the last dimension have equal scales."""
+    native = _native_for_rounding(x, scale, zero_point, mode)
+    needs_residual = torch.is_grad_enabled() and (scale.requires_grad or (clips and x.requires_grad))
+    if native is None or needs_residual or scale.shape[:-1] != x.shape[:-1]:
+        return fake_quantize(x, scale, zero_point, low, high, mode, clips)
+    result: Tensor = native.quantize_groups(x, scale, zero_point, low, high, mode, size)
+    return result
+
+
+def _native_for_rounding(x: Tensor, scale: Tensor, zero_point: Tensor | None, mode: Mode) -> ModuleType | None:
+    """Random numbers are torch's, so that its seed decides them."""
+    if (mode if isinstance(mode, str) else mode[0]) == STOCHASTIC:
+        return None
+    return native_for(x, scale) if zero_point is None else native_for(x, scale, zero_point)
 
 
 def fake_binarize(x: Tensor, scale: Tensor, clip_gradient: bool) -> Tensor:

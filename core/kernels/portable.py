@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from core._torch import has_storage
-from core.kernels.rounding import ROUNDING
+from core.kernels.rounding import Mode, rounded
 
 UNIT = 4096.0
 CLIPPED = 4.0
@@ -29,7 +29,7 @@ def is_readable(x: Tensor) -> bool:
 
 
 def fake_quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, mode: str, clips: bool, relu: bool
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: float, high: float, mode: Mode, clips: bool, relu: bool
 ) -> Tensor:
     # Moving the bounds, not the values, keeps a large zero point from costing precision.
     offset: Any = 0.0 if zero_point is None else zero_point.detach().to(x.dtype)
@@ -38,7 +38,7 @@ def fake_quantize(
         keeps = clips or scale.requires_grad
         result: Tensor = _FakeQuantize.apply(x, scale, *bounds, mode, clips, relu, keeps)
         return result
-    return _scaled(_clamped(ROUNDING[mode](_in_steps(x, scale, relu)), *bounds), scale)
+    return _scaled(_clamped(rounded(_in_steps(x, scale, relu), mode), *bounds), scale)
 
 
 def fake_binarize(x: Tensor, scale: Tensor, clip_gradient: bool) -> Tensor:
@@ -91,13 +91,13 @@ def binarize_backward(grad: Tensor, residual: Tensor, scale_shape: Any | None) -
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scale: Tensor, low: Any, high: Any, rounding: str, clips: bool, relu: bool, keeps: bool
+        ctx: Any, x: Tensor, scale: Tensor, low: Any, high: Any, rounding: Mode, clips: bool, relu: bool, keeps: bool
     ) -> Tensor:
         ratio = _in_steps(x, scale, relu)
-        rounded = ROUNDING[rounding](ratio)
-        steps = _clamped(rounded, low, high)
+        whole = rounded(ratio, rounding)
+        steps = _clamped(whole, low, high)
         if keeps:
-            side = rounded.sub_(steps).clamp_(-1, 1)
+            side = whole.sub_(steps).clamp_(-1, 1)
             if relu:  # what it cuts off counts as below the range, at a bound of 0
                 side = side.add_(x.sign().clamp_(min=0)).sub_(1)
             error = ratio.sub_(steps).clamp_(-1, 1).mul_(-UNIT).add_(side, alpha=UNIT * CLIPPED)

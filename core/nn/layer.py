@@ -130,8 +130,9 @@ class QuantLayer(nn.Module, ABC):
         tensor = None if kind in ("input", "act", "output") else getattr(self, kind, None)
         if kind in ("weight", "bias") or isinstance(tensor, Tensor):
             kind = "bias" if "bias" in kind else "weight"
-            return Role(name=name, kind=kind, channels=None if tensor is None else len(tensor))
-        return Role(name=name, channels=self._channels, axis=1)
+            shape = None if tensor is None else tuple(tensor.shape)
+            return Role(name=name, kind=kind, channels=shape[0] if shape else None, shape=shape)
+        return Role(name=name, channels=self._channels, axis=1, features=None if self._channels else -1)
 
     def _set_quantizer(self, slot: str, quant: Quant) -> None:
         if isinstance(quant, Spec):

@@ -13,8 +13,9 @@ from core.kernels.precision import exact_products, rounds_products
 from core.nn.kernel import as_the_kernel
 from core.nn.layer import Quant, QuantLayer, Value
 from core.quant import Int, Quantizer
+from core.quant.accumulators import accumulator_bits_of, least_scales
 from core.quant.format import Role
-from core.quant.quantizers import BiasQuantizer
+from core.quant.quantizers import BiasQuantizer, RuleQuantizer
 from core.tensor import Grid, QuantTensor, algebra
 from core.tensor.quant_tensor import exact, grid_of
 
@@ -90,7 +91,10 @@ class WeightedLayer(QuantLayer):
     def _accumulate(self, x: Value, *options: Any) -> Value:
         """`options` go to `apply_weight`."""
         input_grid = grid_of(x)
-        if isinstance(self.bias_quant, BiasQuantizer) and input_grid is not None:
+        limit = accumulator_bits_of(self.weight_quant)
+        if limit is not None:
+            self._require_integers(input_grid)
+        if self._follows_input and input_grid is not None:
             self.__dict__["_input_grid"] = attrs.evolve(input_grid, scale=input_grid.scale.detach())
         weight = self._weight(input_grid)
         needs_grid = self.bias_quant is not None or self.output_quant is not None or self.return_quant_tensor
@@ -105,10 +109,31 @@ class WeightedLayer(QuantLayer):
         grid = products
         if products is not None and bias is not None:
             grid = algebra.add(products, bias.grid) if isinstance(bias, QuantTensor) else None
+        if grid is not None and limit is not None and limit < grid.bits:
+            grid = attrs.evolve(grid, bits=limit)
         if grid is not None and not grid.per_tensor:
             trailing = y.dim() - 1 - self.weight_layout.axis % y.dim()
             grid = attrs.evolve(grid, scale=grid.scale.reshape(-1, *[1] * trailing))
         return y if grid is None else QuantTensor(y, grid)
+
+    @property
+    def _follows_input(self) -> bool:
+        """Whether the weight's scale can depend on the input's grid."""
+        return isinstance(self.bias_quant, BiasQuantizer) or accumulator_bits_of(self.weight_quant) is not None
+
+    def _require_integers(self, input_grid: Grid | None) -> None:
+        if input_grid is None or not input_grid.is_integer:
+            found = "lies on no grid" if input_grid is None else f"is {input_grid.name}"
+            remedy = "Give it an `input_quant` such as `Int(8)`, or set `return_quant_tensor=True` on the layer before."
+            raise ConfigError(
+                f"`accumulator_bits` needs the range of integer inputs, but its input {found}.", remedy, self
+            )
+        if not input_grid.per_tensor and (input_grid.dynamic is None or input_grid.block is not None):
+            cause = "`accumulator_bits` needs one scale for all the inputs of a sum."
+            raise ConfigError(cause, "Quantize its input without `per_channel` and `group_size`.", self)
+        if self.bias is not None and self.bias_quant is not None and not isinstance(self.bias_quant, BiasQuantizer):
+            cause = "`accumulator_bits` cannot count a bias that has a scale of its own."
+            raise ConfigError(cause, "Use `bias_quant=IntBias()`, or None to add the bias afterwards.", self)
 
     def _compute_values(self, x: Tensor) -> Tensor | None:
         quantizer: Any = self._modules.get("weight_quant")  # far quicker than the attributes
@@ -126,8 +151,8 @@ class WeightedLayer(QuantLayer):
     def quant_weight(self, input_grid: Grid | None = None) -> QuantTensor:
         """The quantized weight, in the shape of `weight`.
 
-        Its scale can depend on the input's, through an `IntBias`. Without `input_grid`, the grid of the layer's
-        `input_quant` is taken, or else that of its last input. Before any input, the scale is not widened.
+        Its scale can depend on the input's, through an `IntBias` or `accumulator_bits`. Without `input_grid`, that of
+        the layer's `input_quant` is taken, or else that of its last input. Before any input, the scale is not widened.
         """
         weight = self._weight(input_grid or self._usual_input_grid())
         if not isinstance(weight, QuantTensor):
@@ -153,7 +178,7 @@ class WeightedLayer(QuantLayer):
         return bias
 
     def _usual_input_grid(self) -> Grid | None:
-        if isinstance(self.bias_quant, BiasQuantizer) and self.input_quant is not None and self.input_quant.calibrated:
+        if self._follows_input and self.input_quant is not None and self.input_quant.calibrated:
             nothing = self.weight.new_empty(0, self.weight_layout.inputs, *[0] * (-1 - self.weight_layout.axis))
             return grid_of(self.input_quant(nothing))  # an empty batch changes no statistics
         return self._input_grid
@@ -169,7 +194,13 @@ class WeightedLayer(QuantLayer):
                 min_scale = self.bias_quant.min_weight_scale(_wide(bias), input_grid.scale)
         if self.weight_quant is None:
             return self.weight_by_output(self.weight)
-        weight: QuantTensor = self.weight_quant(self.weight_by_output(self.weight), input_grid, min_scale=min_scale)
+        by_output, quantizer = self.weight_by_output(self.weight), self.weight_quant
+        if accumulator_bits_of(quantizer) is not None and input_grid is not None and input_grid.is_integer:
+            assert isinstance(quantizer, RuleQuantizer)
+            steps = None if min_scale is None else _wide(bias) / input_grid.scale.reshape(())  # type: ignore[arg-type]
+            least = least_scales(_wide(by_output).flatten(1), steps, quantizer.current_form, input_grid)
+            min_scale = least if min_scale is None else torch.maximum(min_scale, least)
+        weight: QuantTensor = quantizer(by_output, input_grid, min_scale=min_scale)
         return weight
 
     def _bias(self, products: Grid | None) -> Value | None:
@@ -180,6 +211,8 @@ class WeightedLayer(QuantLayer):
         if input_grid is None or weight_grid is None or not input_grid.per_tensor:
             return None
         scale, outputs = weight_grid.scale, self.weight_layout.outputs
+        if weight_grid.block is not None:
+            return None
         if not (weight_grid.per_tensor or scale.shape == (outputs, *[1] * (max(self.weight.dim(), 2) - 1))):
             return None
         low, high = algebra.product_span(input_grid, weight_grid)
@@ -196,7 +229,9 @@ class WeightedLayer(QuantLayer):
         if slot not in QuantLayer.quantizer_slots:  # a subclass's own
             return role
         channels = inputs if slot == "input_quant" else outputs
-        return attrs.evolve(role, channels=channels, axis=axis if role.kind == "activation" else 0)
+        if slot == "weight_quant":
+            role = attrs.evolve(role, shape=tuple(self.weight_by_output(self.weight).shape), is_summed=True)
+        return attrs.evolve(role, channels=channels, axis=axis if role.kind == "activation" else 0, features=axis)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

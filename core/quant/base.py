@@ -75,7 +75,9 @@ class Quantizer(nn.Module, ABC):
         grid = self.grid(seen, grid_of(x) if input_grid is None else input_grid)
         if not isinstance(grid, Grid):
             raise ConfigError(f"`grid` returned a {type(grid).__name__}.", "Return a `core.Grid`.", self)
-        if min_scale is not None and self.widens and grid.is_uniform:  # a binary scale is the weight itself
+        if (
+            min_scale is not None and self.widens and grid.is_uniform and grid.block is None
+        ):  # a binary scale is the weight itself
             grid = _widened(grid, min_scale)
         if self.constraint is not None:
             grid = attrs.evolve(grid, scale=self.constraint(grid.scale))

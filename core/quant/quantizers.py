@@ -14,11 +14,12 @@ from core.errors import ConfigError
 from core.kernels import final_scale
 from core.quant import pairs, warmup
 from core.quant.base import not_calibrated
+from core.quant.block_scales import BlockRule
 from core.quant.format import Format, Role
 from core.quant.learned_bits import LearnedBits, SizedQuantizer
 from core.quant.moving_average import MOMENTUM, MovingAverage
 from core.quant.observer import Observer
-from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, ScaleRule
+from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, MinMax, ScaleRule
 from core.quant.shortcut import kernels_for
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
@@ -30,6 +31,7 @@ _ZERO_WEIGHT_RANGE = 2.0**-10
 # share of them had a scale. The others held zeros, so the average is divided by that share.
 _NO_STEPS = -(2.0**40)
 _LEAST_SHARE = 1e-5
+EXTREME_RULES = (AbsMax, MinMax, BlockRule)  # they read nothing but the extremes
 
 
 class RuleQuantizer(SizedQuantizer):
@@ -47,12 +49,21 @@ class RuleQuantizer(SizedQuantizer):
         self.is_activation = role.kind == "activation"
         # A clipped weight could never come back into range without a gradient, unless the range itself learns.
         self.clip_gradient = self.is_activation or isinstance(rule, Learned)
-        self.widens = not isinstance(rule, Fixed)
+        self.widens = not isinstance(rule, Fixed | BlockRule)
 
     def description(self) -> dict[str, Any]:
         options = ("kind", "bits", "signed", "narrow", "symmetric", "power_of_two", "rounding", "channels")
         described = self._describe_bits(self.form.bits) | {"scale": self._describe_scale()}
-        return {option: getattr(self.form, option) for option in options} | described
+        form = self.form
+        later = {
+            "minifloat": form.minifloat and form.minifloat.name,
+            "group_size": form.blocks and form.blocks.size,
+            "dynamic": True if form.dynamic else None,
+            "overflow": None if form.overflow == "saturate" else form.overflow,
+            "accumulator_bits": form.accumulator_bits,
+        }
+        described |= {option: value for option, value in later.items() if value is not None}
+        return {option: getattr(form, option) for option in options} | described
 
     def learn_bits(self, bits: LearnedBits) -> None:
         super().learn_bits(bits)
@@ -69,8 +80,10 @@ class RuleQuantizer(SizedQuantizer):
 
     def fit_to(self, x: Tensor) -> Fit:
         if not x.numel():
-            return (x.new_zeros(self.form.channels or 1),) * 2
-        return self.fit_to_rows(self.form.rows(x, any_order=self._data_rule.takes_any_order))
+            return (x.new_zeros(math.prod(self.form.scale_shape(x, self))),) * 2
+        rule, blocks = self._data_rule, self.form.blocks
+        counts = None if blocks is None or isinstance(rule, EXTREME_RULES) else blocks.counts(x.detach())
+        return self.fit_to_rows(self.form.rows(x, any_order=rule.takes_any_order), counts)
 
     def _describe_scale(self) -> str:
         values = [repr(value) for value in attrs.asdict(self.rule).values() if value is not None]  # type: ignore[arg-type]
@@ -86,17 +99,20 @@ class RuleQuantizer(SizedQuantizer):
         start = self.rule.init if isinstance(self.rule, Learned) else None
         return start if isinstance(start, Fixed) and (self.form.symmetric or start.zero_point is not None) else None
 
-    def _grid(self, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, growth: Tensor | None = None) -> Grid:
-        """The grid of an unrounded fit."""
+    def _grid(
+        self, x: Tensor, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, growth: Tensor | None = None
+    ) -> Grid:
+        """The grid of an unrounded fit to `x`."""
         form = self.current_form
         scale, zero_point = form.same_range(scale, zero_point, self.form)
-        scale = final_scale(scale, self.scale_of_zeros, form.power_of_two, growth)
+        if not self.rule.is_final:
+            scale = final_scale(scale, self.scale_of_zeros, form.power_of_two, growth)
         whole = form.whole_zero_point(zero_point)
-        return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape))
+        return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape), x, self.training)
 
     @property
     def scale_of_zeros(self) -> float:
-        return (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / self.form.max_code
+        return (_ZERO_ACTIVATION_RANGE if self.is_activation else _ZERO_WEIGHT_RANGE) / self.form.highest
 
 
 class FixedQuantizer(RuleQuantizer):
@@ -109,7 +125,7 @@ class FixedQuantizer(RuleQuantizer):
         values = self.rule.values
         scale = x.new_full(shape, values[0]) if len(values) == 1 else x.new_tensor(values).reshape(shape)
         zero_point = None if self.form.symmetric else torch.full_like(scale, float(self.rule.zero_point or 0))
-        return self.current_form.grid(scale, zero_point)
+        return self.current_form.grid(scale, zero_point, x, self.training)
 
     @property
     def _is_steady(self) -> bool:
@@ -117,19 +133,24 @@ class FixedQuantizer(RuleQuantizer):
 
 
 class FollowingQuantizer(RuleQuantizer):
-    """Its grid follows the tensor at every call, so it has no state. For weights and biases."""
+    """Its grid follows the tensor at every call, so it has no state. For weights, biases and dynamic activations."""
 
     _free_options = (*SizedQuantizer._free_options, "pair_limit")
+
+    def __init__(self, form: Format, rule: ScaleRule, role: Role) -> None:
+        super().__init__(form, rule, role)
+        self.clip_gradient = False
 
     def description(self) -> dict[str, Any]:
         return super().description() | ({} if self.form.pair_limit is None else {"pair_limit": self.form.pair_limit})
 
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
+        shape = self.form.scale_shape(x, self)
         scale, zero_point = self.fit_to(x)
         if self.form.pair_limit is not None and x.numel():
             largest = pairs.pair_sums(x.detach()).reshape(len(scale), -1).amax(1)
             scale = torch.maximum(scale, largest / (self.form.pair_limit - pairs.MARGIN))
-        return self._grid(self.form.scale_shape(x, self), scale, zero_point)
+        return self._grid(x, shape, scale, zero_point)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """The checkpoint's limit holds, or its lack of one, so that the weights keep their codes."""
@@ -233,14 +254,14 @@ class TrackingQuantizer(RuleQuantizer):
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         shape = self.form.scale_shape(x, self)
         if self._observer is not None:
-            return self._grid(shape, *self._observer.observe(self, x))
+            return self._grid(x, shape, *self._observer.observe(self, x))
         if self._is_steady:
             fit = self.state
         elif torch.compiler.is_dynamo_compiling():
             fit = warmup.fit_outside_the_graph(x, self._handle, len(self.scale))
         else:
             fit, self._is_warm = self.current_fit(x), self.has_warmed_up
-        return self._grid(shape, *fit, self.growth)
+        return self._grid(x, shape, *fit, self.growth)
 
     def current_fit(self, x: Tensor) -> Fit:
         """The fit for a call on `x`, outside calibration."""
@@ -352,7 +373,8 @@ class BiasQuantizer(SavedQuantizer):
     def grid(self, x: Tensor, input_grid: Grid | None = None) -> Grid:
         if input_grid is None:
             raise ConfigError(
-                "IntBias lies on the grid input scale x weight scale, but the layer has no per-tensor input scale.",
+                "IntBias lies on the grid input scale x weight scale, but the layer has no per-tensor input scale, or "
+                "has groups, minifloats or dynamic scales.",
                 "Give the layer an `input_quant`, or set `return_quant_tensor=True` on the layer that feeds it, with "
                 "`per_channel=False` and nothing in between that leaves the grid. Or use `bias_quant=None`.",
                 self,

@@ -1,6 +1,5 @@
 """The specs that users write. Each is a frozen value, from which a layer builds its own Quantizer."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -8,16 +7,16 @@ import attrs
 
 from core._options import fills_new_fields, is_whole, require, strict_options
 from core.errors import ConfigError
-from core.kernels import ROUNDING
 from core.quant.base import Quantizer
 from core.quant.format import Format, Role
 from core.quant.learned_bits import LearnedBits, SizedQuantizer
 from core.quant.narrowing import TruncQuantizer
-from core.quant.quantizers import BiasQuantizer, FixedQuantizer, FollowingQuantizer, RuleQuantizer, TrackingQuantizer
+from core.quant.quantizers import BiasQuantizer
+from core.quant.scale_options import built, check_blocks, check_rounding, check_scale
 from core.quant.scale_rules import AbsMax, AbsMean, Fixed, Learned, MinMax, ScaleRule, as_rule
 
 _ONE_BIT_REMEDY = "Use `Binary()` for -1 and +1, or `Int(1, signed=False)` for 0 and 1."
-_PAIRS_NEED = "None, or a symmetric signed format of a fixed width, with `AbsMax()` and rounding to nearest"
+_PAIRS_NEED = "None, or a symmetric signed format of a fixed width, with `AbsMax()`, rounding to nearest and no groups"
 
 
 class Spec(ABC):
@@ -39,12 +38,19 @@ class Int(Spec):
         symmetric: False adds a zero point.
         per_channel: One scale for each output channel of a weight, or each channel of an activation.
         power_of_two: Scales are powers of two.
-        rounding: `half_even`, `half_up`, `half_away`, `floor`, `ceil` or `to_zero`.
-        scale: A scale rule. None is `Learned()` for an activation, and under `LearnedBits`. For another weight it is
-            `AbsMax()`, or `MinMax()` if asymmetric.
+        rounding: `half_even`, `half_up`, `half_away`, `floor`, `ceil` or `to_zero`. `stochastic` draws in training,
+            and is `half_even` in eval mode.
+        scale: A scale rule. None is `Learned()` for an activation, under `LearnedBits` and with
+            `accumulator_bits`. For another weight, and with `dynamic`, it is `AbsMax()`, or `MinMax()` if asymmetric.
         pair_limit: For a weight: the scale widens until no two neighbouring codes add up to more than this in size.
             Neighbours are at 2i and 2i + 1, in the order (kernel, input channel). With 128, products with uint8 inputs
             fit the 16 bits in which x86 without VNNI adds each pair.
+        group_size: One scale for each group of this many: along a weight's inputs, or an activation's features. The
+            last group may be short.
+        dynamic: For an activation: the scale is found at each call, for each token or else for each group.
+        accumulator_bits: For a weight: the scale widens until no input can take any partial sum of products, with an
+            `IntBias`, past a signed integer of this width.
+        overflow: `saturate`, or `wrap` to keep a code's lowest bits, as `ap_fixed` does by default.
     """
 
     bits: int | LearnedBits = attrs.field(kw_only=False)
@@ -56,6 +62,10 @@ class Int(Spec):
     rounding: str = "half_even"
     scale: ScaleRule | None = attrs.field(default=None, converter=as_rule)
     pair_limit: int | None = None
+    group_size: int | None = None
+    dynamic: bool = False
+    accumulator_bits: int | None = None
+    overflow: str = "saturate"
 
     def __attrs_post_init__(self) -> None:
         require_bits(self, "bits", self.bits)
@@ -63,11 +73,16 @@ class Int(Spec):
             value = getattr(self, option)
             require(value is None or isinstance(value, bool), self, option, value, "True, False or None")
         require(isinstance(self.symmetric, bool), self, "symmetric", self.symmetric, "True or False")
-        known = isinstance(self.rounding, str) and self.rounding in ROUNDING
-        require(known, self, "rounding", self.rounding, f"one of {', '.join(ROUNDING)}")
+        check_rounding(self)
         if self.bits == 1 and (self.signed or self.narrow):
             raise ConfigError("one bit can be neither signed nor narrow.", _ONE_BIT_REMEDY, "Int")
-        _check_scale(self, self.symmetric)
+        check_blocks(self)
+        check_scale(self, self.symmetric)
+        require(self.overflow in ("saturate", "wrap"), self, "overflow", self.overflow, "'saturate' or 'wrap'")
+        if self.overflow == "wrap":
+            require(not self.narrow, self, "narrow", True, "False or None, since wrapping around reaches every code")
+        if self.accumulator_bits is not None:
+            self._check_accumulator(self.accumulator_bits)
         if isinstance(self.bits, LearnedBits) and isinstance(self.scale, Fixed) and not self.symmetric:
             cause = "a zero point on a fixed scale cannot follow a learned width."
             raise ConfigError(cause, "Use `symmetric=True`, or another scale rule.", "Int")
@@ -75,24 +90,45 @@ class Int(Spec):
             require(is_whole(limit) and limit > 1, self, "pair_limit", limit, "a whole number above 1, or None")
             require(self._can_limit_pairs, self, "pair_limit", limit, _PAIRS_NEED)
 
+    def _check_accumulator(self, bits: int) -> None:
+        require(
+            is_whole(bits) and 2 <= bits <= 48, self, "accumulator_bits", bits, "a whole number from 2 to 48, or None"
+        )
+        needs = {
+            "symmetric": (self.symmetric, "True"),
+            "group_size": (self.group_size is None, "None"),
+            "overflow": (self.overflow == "saturate", "'saturate'"),
+            "rounding": (self.rounding.startswith(("half", "to_zero")), "a mode that rounds to nearest, or 'to_zero',"),
+            "scale": (not isinstance(self.scale, Fixed), "a rule that can widen, such as `Learned()`,"),
+        }
+        for option, (holds, expected) in needs.items():
+            require(holds, self, option, getattr(self, option), f"{expected} together with `accumulator_bits`")
+
     @property
     def _can_limit_pairs(self) -> bool:
-        follows = self.scale in (None, AbsMax()) and not isinstance(self.bits, LearnedBits)
+        follows = self.scale == AbsMax() or (self.scale is None and self.accumulator_bits is None)
+        follows = follows and not isinstance(self.bits, LearnedBits) and self.group_size is None
         return follows and self.symmetric and self.signed is not False and self.rounding.startswith("half")
 
     def build(self, role: Role) -> Quantizer:
         signed = (role.signed and self.symmetric) if self.signed is None else self.signed
         if self.bits == 1 and signed:
             raise ConfigError("this tensor is signed, and one bit holds no signed integer.", _ONE_BIT_REMEDY, role.name)
-        narrow = (role.kind == "weight" and signed and self.symmetric) if self.narrow is None else self.narrow
+        is_balanced = role.kind == "weight" and signed and self.symmetric and self.overflow == "saturate"
+        narrow = is_balanced if self.narrow is None else self.narrow
         bits = _initial(self.bits)
         form = Format(bits=bits, signed=signed, narrow=narrow, symmetric=self.symmetric, rounding=self.rounding)
-        if self.pair_limit is not None and role.kind != "weight":
-            raise ConfigError("`pair_limit` is for weights.", "Leave it out.", role.name)
-        form = attrs.evolve(form, pair_limit=self.pair_limit)
-        learns = role.kind == "activation" or isinstance(self.bits, LearnedBits)
-        default = Learned() if learns else AbsMax() if self.symmetric else MinMax()
-        return _with_bits(_build(self, form, default, role), self.bits)
+        limits: dict[str, Any] = {"pair_limit": self.pair_limit, "accumulator_bits": self.accumulator_bits}
+        for option in (option for option, limit in limits.items() if limit is not None):
+            if role.kind != "weight":
+                raise ConfigError(f"`{option}` is for weights.", "Leave it out.", role.name)
+            if option == "accumulator_bits" and not role.is_summed:
+                raise ConfigError("this layer cannot limit an accumulator.", "Leave out `accumulator_bits`.", role.name)
+            form = attrs.evolve(form, **{option: int(limits[option])})  # type: ignore[arg-type]
+        form = attrs.evolve(form, overflow=self.overflow)
+        learns = role.kind == "activation" or isinstance(self.bits, LearnedBits) or self.accumulator_bits is not None
+        default = Learned() if learns and not self.dynamic else AbsMax() if self.symmetric else MinMax()
+        return _with_bits(built(self, form, default, role), self.bits)
 
 
 @attrs.frozen(kw_only=True)
@@ -102,10 +138,10 @@ class _SignSpec(Spec):
     power_of_two: bool = False
 
     def __attrs_post_init__(self) -> None:
-        _check_scale(self, symmetric=True)
+        check_scale(self, symmetric=True)
 
     def _build(self, form: Format, role: Role) -> Quantizer:
-        return _build(self, form, Fixed(1.0) if role.kind == "activation" else AbsMean(), role)
+        return built(self, form, Fixed(1.0) if role.kind == "activation" else AbsMean(), role)
 
 
 @strict_options
@@ -182,41 +218,3 @@ def _with_bits(quantizer: SizedQuantizer, bits: int | LearnedBits) -> Quantizer:
     if isinstance(bits, LearnedBits):
         quantizer.learn_bits(bits)
     return quantizer
-
-
-def _fixed_part(rule: ScaleRule | None) -> Fixed | None:
-    start = rule.init if isinstance(rule, Learned) else rule
-    return start if isinstance(start, Fixed) else None
-
-
-def _check_scale(spec: Int | _SignSpec, symmetric: bool) -> None:
-    for option in ("per_channel", "power_of_two"):
-        require(isinstance(getattr(spec, option), bool), spec, option, getattr(spec, option), "True or False")
-    rule = spec.scale
-    require(rule is None or isinstance(rule, ScaleRule), spec, "scale", rule, "a rule, such as Fixed(0.5) or AbsMax()")
-    if isinstance(rule, Fixed) and spec.power_of_two:
-        exact = all(math.frexp(value)[0] == 0.5 for value in rule.values)
-        require(exact, spec, "scale", rule, "a power of two, or `power_of_two=False`")
-    if fixed := _fixed_part(rule):
-        require(len(fixed.values) == 1 or spec.per_channel, spec, "scale", rule, "one value, or `per_channel=True`")
-        require(not (symmetric and fixed.zero_point), spec, "scale", rule, "`symmetric=False` with a zero point")
-
-
-def _build(spec: Int | _SignSpec, form: Format, default: ScaleRule, role: Role) -> RuleQuantizer:
-    if spec.per_channel and role.channels is None:
-        cause = "`per_channel=True` needs the number of channels when the layer is built."
-        raise ConfigError(cause, role.per_channel_remedy, role.name)
-    channels = role.channels if spec.per_channel else None
-    form = attrs.evolve(form, power_of_two=spec.power_of_two, channels=channels, axis=role.axis)
-    rule = spec.scale or default
-    if fixed := _fixed_part(rule):
-        if len(fixed.values) not in (1, channels):
-            cause = f"there are {len(fixed.values)} fixed scales for {channels} channels."
-            raise ConfigError(cause, "Give one scale, or one for each channel.", role.name)
-        if not form.min_code <= (fixed.zero_point or 0) <= form.max_code:
-            cause = f"the zero point {fixed.zero_point} is not a code of this grid."
-            raise ConfigError(cause, f"Choose one from {form.min_code} to {form.max_code}.", role.name)
-    if isinstance(rule, Fixed) and (form.symmetric or rule.zero_point is not None):
-        return FixedQuantizer(form, rule, role)
-    tracks = role.kind == "activation" or isinstance(rule, Learned)
-    return (TrackingQuantizer if tracks else FollowingQuantizer)(form, rule, role)

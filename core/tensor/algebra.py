@@ -27,7 +27,7 @@ def span(grid: Grid) -> Span:
 
 def covering(scale: Tensor, low: int, high: int, *sources: Grid, guessed: bool = False) -> Grid | None:
     """The narrowest grid of this scale that holds the codes from `low` to `high`, which come from `sources`."""
-    if not all(source.is_integer for source in sources):
+    if not all(source.is_integer and source.block is None and source.dynamic is None for source in sources):
         return None
     signed = low < 0
     bits = max(max(high, -low - 1).bit_length() + 1, 2) if signed else max(high.bit_length(), 1)
@@ -79,13 +79,17 @@ def mean_of(grid: Grid, count: int, divisor: int) -> Grid | None:
     return covering(grid.scale / divisor, low * count, high * count, grid)
 
 
+def _has_zero(grid: Grid) -> bool:
+    return grid.is_uniform or grid.minifloat is not None
+
+
 def rectified(grid: Grid) -> Grid | None:
-    return grid if grid.is_uniform else covering(grid.scale, 0, grid.max_code, grid)
+    return grid if _has_zero(grid) else covering(grid.scale, 0, grid.max_code, grid)
 
 
 def with_zero(grid: Grid) -> Grid | None:
     """The grid after some values are set to zero."""
-    if grid.is_uniform:
+    if _has_zero(grid):
         return grid
     return Grid(scale=grid.scale, bits=2, narrow=True) if grid.kind == "binary" else None
 
@@ -99,7 +103,8 @@ def rearranged(grid: Grid, shape: torch.Size, move: Callable[[Tensor], Sequence[
             if moved.shape[dim] > 1 and bool((moved == moved.narrow(dim, 0, 1)).all()):
                 moved = moved.narrow(dim, 0, 1)
         zero_point = None if grid.zero_point is None else grid.zero_point.flatten()[moved]
-        grids.append(attrs.evolve(grid, scale=grid.scale.flatten()[moved], zero_point=zero_point))
+        block = None if grid.block is None else (1,) * moved.dim()
+        grids.append(attrs.evolve(grid, scale=grid.scale.flatten()[moved], zero_point=zero_point, block=block))
     return grids
 
 
@@ -110,7 +115,7 @@ def constant_over(grid: Grid, trailing: int) -> bool:
 
 def same(a: Grid, b: Grid) -> bool:
     """Whether two grids give the same values the same codes."""
-    same_codes = (a.kind, a.min_code, a.max_code) == (b.kind, b.min_code, b.max_code)
+    same_codes = (a.kind, a.minifloat, a.min_code, a.max_code) == (b.kind, b.minifloat, b.min_code, b.max_code)
     return a is b or (same_codes and _equal(a.scale, b.scale) and _equal(a.zero_point, b.zero_point))
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from core.function import round_ste
-from core.kernels import ROUNDING, fake_binarize, fake_quantize
+from core.kernels import fake_binarize, fake_quantize, quantize_groups
 from core.kernels.precision import widest_dtype
+from core.kernels.rounding import Mode, binade, rounded
 
 _FLOAT32_BITS = 24  # it holds every integer of this width
 
@@ -52,10 +53,14 @@ class Integers(Kind):
         return (int(grid.narrow) - half, half - 1) if grid.signed else (0, 2 * half - 1 - int(grid.narrow))
 
     def steps(self, grid: Any, x: Tensor) -> Tensor:
-        steps = ROUNDING[grid.rounding](_in_steps(x, grid))
+        steps = rounded(_in_steps(x, grid), grid.rounding)
         steps = steps.to(widest_dtype(steps)) if grid.bits > _FLOAT32_BITS else steps
         zero = 0.0 if grid.zero_point is None else grid.zero_point.detach().to(steps.dtype)
         low, high = self.code_range(grid)
+        if grid.overflow == "wrap":  # in this order, no sum rounds. Infinity has no remainder, and saturates
+            count = float(high - low + 1)
+            wrapped = (steps.remainder(count) + (zero - low)).remainder(count) - (zero - low)
+            steps = torch.where(steps.isinf(), steps, wrapped)
         return steps.clamp_min_(float(low) - zero).clamp_max_(float(high) - zero).add_(0.0)  # no negative zero
 
     def encode(self, grid: Any, x: Tensor) -> Tensor:
@@ -63,11 +68,14 @@ class Integers(Kind):
         return (steps if grid.zero_point is None else steps + grid.zero_point).long()
 
     def snap(self, grid: Any, x: Tensor, clip_gradient: bool, relu: bool) -> Tensor:
-        if relu and (grid.shift is not None or not clip_gradient):
+        if relu and (grid.shift is not None or grid.overflow == "wrap"):
             x, relu = x.relu(), False
         low, high = self.code_range(grid)
         if grid.shift is None:
-            return fake_quantize(x, grid.scale, grid.zero_point, low, high, grid.rounding, clip_gradient, relu)
+            y = _snapped(x, grid, grid.scale, low, high, grid.rounding, clip_gradient, relu)
+            if grid.overflow == "wrap":  # with the gradients of saturation, which widen a learned range
+                return self.steps(grid, x.detach()) * grid.scale.detach() + (y - y.detach())  # type: ignore[no-any-return]
+            return y
         # The scale is the input's, and the input already carries its gradient.
         options = grid.zero_point, low, high, grid.rounding, clip_gradient
         return fake_quantize(_in_steps(x, grid), x.new_ones(()), *options) * grid.scale.detach()  # type: ignore[no-any-return]
@@ -89,7 +97,51 @@ class Signs(Kind):
         return fake_binarize(x.relu() if relu else x, grid.scale, clip_gradient)
 
 
-KINDS: dict[str, Kind] = {"int": Integers(), "binary": Signs()}
+class Minifloats(Kind):
+    """Codes are bit patterns, without a negative zero. The kernels work in units of the widest step."""
+
+    def name(self, grid: Any) -> str:
+        return str(grid.minifloat.name)
+
+    def code_range(self, grid: Any) -> tuple[int, int]:
+        return 0, 2**grid.bits - 1
+
+    def steps(self, grid: Any, x: Tensor) -> Tensor:
+        unit, largest = grid.minifloat.widest_step, grid.minifloat.largest
+        return (rounded(x / (grid.scale.detach() * unit), _tapered(grid)) * unit).clamp_(-largest, largest).add_(0.0)
+
+    def encode(self, grid: Any, x: Tensor) -> Tensor:
+        steps, form = self.steps(grid, x), grid.minifloat
+        step = (binade(steps) * 2.0**-form.mantissa_bits).clamp(min=form.finest_step)
+        octaves = torch.log2(step / form.finest_step).round().long()
+        return (steps < 0) * 2 ** (grid.bits - 1) + octaves * 2**form.mantissa_bits + (steps.abs() / step).long()  # type: ignore[no-any-return]
+
+    def snap(self, grid: Any, x: Tensor, clip_gradient: bool, relu: bool) -> Tensor:
+        unit = grid.minifloat.widest_step
+        high = grid.minifloat.largest / unit
+        return _snapped(
+            x, grid, grid.scale if unit == 1 else grid.scale * unit, -high, high, _tapered(grid), clip_gradient, relu
+        )
+
+
+KINDS: dict[str, Kind] = {"int": Integers(), "binary": Signs(), "float": Minifloats()}
+
+
+def _tapered(grid: Any) -> Mode:
+    form = grid.minifloat
+    return grid.rounding, form.mantissa_bits, form.finest_step / form.widest_step
+
+
+def _snapped(
+    x: Tensor, grid: Any, scale: Tensor, low: float, high: float, mode: Mode, clips: bool, relu: bool
+) -> Tensor:
+    has_runs = (grid.block is not None or grid.dynamic is not None) and scale.dim() == x.dim() > 0
+    if relu and (has_runs or not clips):
+        x, relu = x.relu(), False
+    size = 1 if not has_runs else x.shape[-1] if scale.shape[-1] == 1 else grid.block[-1] if grid.block else 1
+    if size > 1:
+        return quantize_groups(x, scale, grid.zero_point, low, high, mode, clips, size)
+    return fake_quantize(x, scale, grid.zero_point, low, high, mode, clips, relu)
 
 
 def _in_steps(x: Tensor, grid: Any) -> Tensor:

@@ -58,7 +58,7 @@ class QuantTensor:
         return self.grid.signed
 
     def codes(self) -> Tensor:
-        """The integers, as int64. A float32 value tells codes apart up to about 2^22; beyond, the nearest is given."""
+        """The integers or bit patterns, as int64. Past about 2^22, float32 cannot tell them apart: the nearest is given."""
         if not torch.compiler.is_dynamo_compiling() and bool(self._wide.isnan().any()):
             raise UnsupportedError("NaN has no code.", "Find where the NaN enters the network.", "QuantTensor")
         return self._to_nearest().encode(in_float64(self._wide)).to(self._wide.device)
@@ -75,7 +75,9 @@ class QuantTensor:
     def _to_nearest(self) -> Grid:
         """The grid, for values that lie on it already, apart from float noise."""
         scale, zero_point = (x if x is None else in_float64(x) for x in (self.scale, self.grid.zero_point))
-        return attrs.evolve(self.grid, scale=scale, zero_point=zero_point, rounding="half_even", shift=None)  # type: ignore[arg-type]
+        return attrs.evolve(
+            self.grid, scale=scale, zero_point=zero_point, rounding="half_even", shift=None, overflow="saturate"
+        )  # type: ignore[arg-type]
 
     @classmethod
     def __torch_function__(

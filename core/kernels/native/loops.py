@@ -16,7 +16,7 @@ from numba import carray, types  # type: ignore[attr-defined]
 from numba.extending import intrinsic
 
 from core.kernels.portable import BORDER, CLIPPED, UNIT
-from core.kernels.rounding import ROUNDING
+from core.kernels.rounding import ROUNDING, Mode
 from core.kernels.scales import MAX_OCTAVES, MIN_SCALE, OCTAVES_PER_UNIT
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
@@ -97,13 +97,32 @@ def _rounded(x, mode):
 
 
 @_inlined
-def _quantized(x, scale, low, high, cut, mode):
+def _tapered(x, mode, precision, finest):
+    """For a minifloat, whose step is `precision` times the power of two below `x`. With 0, for integers."""
+    if precision == 0:
+        return _rounded(x, mode)
+    binade = np.int32(f32(x).view(np.int32) & 0x7F800000).view(np.float32)
+    step = _within(binade * precision, finest, f32(1))
+    return _rounded(x / step, mode) * step
+
+
+def _constants(mode: Mode) -> tuple[str, tuple[Any, ...]]:
+    """A name for a loop's variant, and the last arguments of `_quantized`."""
+    if isinstance(mode, str):
+        return mode, (MODES.index(mode), f32(0), f32(1))
+    name, mantissa_bits, finest = mode
+    label = f"{name}_{mantissa_bits}_{-math.log2(finest):.0f}"
+    return label, (MODES.index(name), f32(2.0**-mantissa_bits), f32(finest))
+
+
+@_inlined
+def _quantized(x, scale, low, high, cut, mode, precision, finest):
     """The value and its residual. `cut` is 0 for a ReLU, or else NaN, which nothing is below."""
     if mode == _BINARY:
         sign = f32(-1) if x < 0 else f32(1)
         return x if x != x else sign * scale, sign * (f32(UNIT) if abs(x) <= scale else f32(UNIT * CLIPPED))
     ratio = (f32(0) if x <= cut else x) / scale
-    rounded = _rounded(ratio, mode)
+    rounded = _tapered(ratio, mode, precision, finest)
     steps = _within(rounded, low, high)
     error = (steps - ratio) * f32(UNIT)
     error = error if (steps == rounded) & (not x <= cut) else f32(-UNIT * CLIPPED)
@@ -111,9 +130,9 @@ def _quantized(x, scale, low, high, cut, mode):
 
 
 @functools.cache
-def forward_loop(name: str, keeps: bool) -> Any:
+def forward_loop(rounding: Mode, keeps: bool) -> Any:
     """For one mode. With `keeps`, it writes the residuals."""
-    mode = MODES.index(name)
+    name, (mode, precision, finest) = _constants(rounding)
 
     def forward(start, stop, source, target, residual, inner, scales, zero_points, low, high, relu):
         low, high, cut = f32(low), f32(high), f32(0 if relu else np.nan)
@@ -123,18 +142,39 @@ def forward_loop(name: str, keeps: bool) -> Any:
             if inner == 1:
                 each, zeros = scales[channel:], zero_points[channel:]
                 for i in range(count):
-                    y[i], error = _quantized(x[i], each[i], low - zeros[i], high - zeros[i], cut, mode)
+                    y[i], error = _quantized(
+                        x[i], each[i], low - zeros[i], high - zeros[i], cut, mode, precision, finest
+                    )
                     if keeps:
                         left[i] = np.int32(error)
             else:
                 scale, zero = scales[channel], zero_points[channel]
                 for i in range(count):
-                    y[i], error = _quantized(x[i], scale, low - zero, high - zero, cut, mode)
+                    y[i], error = _quantized(x[i], scale, low - zero, high - zero, cut, mode, precision, finest)
                     if keeps:
                         left[i] = np.int32(error)
             start += count
 
     return _compiled(forward, f"_{name}_{keeps}")
+
+
+@functools.cache
+def group_loop(rounding: Mode) -> Any:
+    """For rows of `width` values, in which the scale changes every `size`. It does the rows that begin in its part."""
+    name, (mode, precision, finest) = _constants(rounding)
+
+    def groups(start, stop, source, target, scales, zero_points, width, size, low, high):
+        low, high, cut, per_row = f32(low), f32(high), f32(np.nan), -(-width // size)
+        for row in range(-(-start // width), -(-stop // width)):
+            each, zeros = _floats(scales, row * per_row, per_row), _floats(zero_points, row * per_row, per_row)
+            for group in range(per_row):
+                first, count = row * width + group * size, min(size, width - group * size)
+                x, y = _floats(source, first, count), _floats(target, first, count)
+                scale, zero = each[group], zeros[group]
+                for i in range(count):
+                    y[i] = _quantized(x[i], scale, low - zero, high - zero, cut, mode, precision, finest)[0]
+
+    return _compiled(groups, f"_{name}")
 
 
 @_inlined

@@ -17,6 +17,7 @@ from core.kernels.native import loops, scratch
 from core.kernels.native.layout import axis_of, dense, inner_of, laid_out_like
 from core.kernels.native.statistics import extremes_of
 from core.kernels.native.threads import GRAIN, spread
+from core.kernels.rounding import Mode
 
 
 class _Job(NamedTuple):
@@ -28,13 +29,13 @@ class _Job(NamedTuple):
     zero_points: np.ndarray
     low: float
     high: float
-    mode: str
+    mode: Mode
     clips: bool
     relu: bool
 
 
 def fake_quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, mode: str, clips: bool, relu: bool
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: float, high: float, mode: Mode, clips: bool, relu: bool
 ) -> Tensor:
     ones, zeros = _ones_and_zeros(scale.numel())
     zero_points = zeros if zero_point is None else _array(zero_point)

@@ -1,0 +1,61 @@
+"""Keeps a layer's sums of products within an accumulator's width, for every input.
+
+With `p` and `n` the sums of an output's positive and negative codes, its greatest sum is `high * p + low * n` and its
+least `low * p + high * n`, for inputs from `low` to `high`. Those include 0, so every partial sum lies between the two.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.kernels.precision import widest_dtype
+from core.kernels.rounding import rounded
+from core.quant.format import Format
+from core.quant.quantizers import RuleQuantizer
+from core.tensor import Grid, algebra
+
+_HALVINGS = 14
+_SPARE_OCTAVES = 8  # below the scale that holds the largest weight, where the search begins
+
+
+def accumulator_bits_of(quantizer: Any) -> int | None:
+    return quantizer.form.accumulator_bits if isinstance(quantizer, RuleQuantizer) else None
+
+
+def input_range(grid: Grid) -> tuple[Any, Any]:
+    """The least and the greatest input in steps, without a read from the device."""
+    if grid.zero_point is None or not grid.per_tensor:
+        return algebra.span(grid)
+    zero_point = grid.zero_point.detach().reshape(())
+    return grid.min_code - zero_point, grid.max_code - zero_point
+
+
+def room(bits: int, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the products may add up above and below zero, whether the integer `bias` comes first or last."""
+    return 2 ** (bits - 1) - 1 - bias.clamp(min=0), 2 ** (bits - 1) + bias.clamp(max=0)
+
+
+@torch.no_grad()
+def least_scales(rows: Tensor, bias: Tensor | None, form: Format, input_grid: Grid) -> Tensor:
+    """For each output, a scale at and above which its sums fit. Codes shrink as a scale grows, so it bisects.
+
+    `rows` has each output's weights, and `bias` is in steps of the input.
+    """
+    assert form.accumulator_bits is not None
+    (low, high), precise = input_range(input_grid), widest_dtype(rows)
+    bias = rows.new_zeros(len(rows)) if bias is None else bias
+    largest = rows.abs().amax(1).nan_to_num(0.0, 0.0)
+    fitting = 2.5 * torch.maximum(largest, bias.abs()).clamp(min=2.0**-60)  # all codes are 0
+    lower = largest * 2.0 ** -(form.bits + _SPARE_OCTAVES)
+    for _ in range(_HALVINGS):
+        scale = lower.clamp(min=2.0**-60).sqrt() * fitting.sqrt()
+        codes = rounded(rows / scale[:, None], form.rounding).clamp_(form.lowest, form.highest)
+        total, positive = codes.sum(1, dtype=precise), codes.relu_().sum(1, dtype=precise)
+        # The bias's own quantizer divides in another order, which may round to the next code.
+        above, below = room(form.accumulator_bits, (bias.to(precise) / scale * (1 + 2.0**-20)).round())
+        fits = (high * positive + low * (total - positive) <= above) & (
+            low * positive + high * (total - positive) >= -below
+        )
+        fitting, lower = torch.where(fits, scale, fitting), torch.where(fits, lower, scale)
+    return fitting
