@@ -19,14 +19,16 @@ class BaseHandler(nn.Module, ABC):
 
     Attributes:
         handled_layer: A layer class, a torch function, or a tuple of these.
-        grid_kinds: The values of `Grid.kind` that it can write. A site that involves any other is refused before
-            `prepare_for_export`. A subclass does not inherit this: a class that says nothing takes `int` and `binary`.
+        grid_kinds: The values of `Grid.kind` that it can write, and which it can of `grouped`, `dynamic` and `wrapping`
+            grids. A site that involves any other is refused before `prepare_for_export`. A subclass does not inherit
+            this: a class that says nothing takes `int` and `binary`.
         gives_way_for: Those of its layers that another handler may take over. List the layers that a released target
             gains, since a plugin may have a handler for them already.
         takes_encoded: Whether `forward` gets what the handlers before it returned, without their `decode`.
         site: The site that this handler serves. It is set before `prepare_for_export`.
         manager: The manager of this export, which holds its options. It is set with `site`.
         absorbed: The sites after it that this handler computes too.
+        inner: For each of `site.inner`, a module that computes it with the target's handlers.
     """
 
     handled_layer: ClassVar[Any] = ()
@@ -35,6 +37,7 @@ class BaseHandler(nn.Module, ABC):
     takes_encoded: bool = False
     site: Site
     manager: Any
+    inner: nn.ModuleDict
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,6 +100,16 @@ class AsIsHandler(BaseHandler):
         function = self.site.function if self.layer is None else self.layer
         assert function is not None
         return run(function, args, kwargs)
+
+
+class Chain(nn.ModuleList):
+    """Handlers of which each reads the one before. It takes and gives real values."""
+
+    def forward(self, x: Any) -> Any:
+        before: Any = None
+        for handler in self:
+            x, before = handler(x if before is None or handler.takes_encoded else before.decode(x)), handler
+        return before.decode(x)
 
 
 def handled_by(handler: type[BaseHandler]) -> tuple[Any, ...]:

@@ -1,11 +1,12 @@
 """Gives each site its handler, and collects every problem on the way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import fx, nn
 
-from core.backend.handler import AsIsHandler, BaseHandler
+from core.backend.claims import unclaimed_grid
+from core.backend.handler import AsIsHandler, BaseHandler, Chain
 from core.backend.registry import Registry
 from core.backend.report import Problem
 from core.errors import CoreError, PluginError
@@ -13,13 +14,14 @@ from core.graph.isolation import unshared
 from core.graph.leaves import overrides_forward
 from core.graph.recording.execution import execute
 from core.graph.recording.replay import scrambled
+from core.graph.sites.accumulators import accumulator_bits
 from core.graph.sites.preparation import Prepared
 from core.graph.sites.site import Site, layer_tensors
 from core.nn import QuantLayer
 from core.nn.weighted import WeightedLayer
+from core.quant.accumulators import accumulator_bits_of
 from core.quant.quantizers import BiasQuantizer
 from core.tensor import algebra
-from core.tensor.quant_tensor import grid_of
 
 
 def match_handlers(
@@ -34,7 +36,7 @@ def match_handlers(
     for node, site in prepared.sites.items():
         with unshared(site.layer):  # a handler may write to its layer
             site._held = layer_tensors(site)  # so that the weight is quantized once
-            problems += _bias_problems(site)
+            problems += [*_bias_problems(site), *_accumulator_problems(site)]
             found = None if site in absorbed else _prepared_handler(site, manager, registry)
             site._held = None
         if isinstance(found, Problem):
@@ -51,11 +53,14 @@ def _prepared_handler(site: Site, manager: Any, registry: Registry) -> BaseHandl
     choice = _choose(site, manager, registry)
     if isinstance(choice, Problem):
         return choice
-    if refusal := _unclaimed_grid(choice, site, manager.name):
+    if refusal := unclaimed_grid(choice, site, manager.name):
         return refusal
     try:
         handler = choice()
         handler.site, handler.manager = site, manager
+        if site.inner:
+            chains = {part: _chain(sites, manager, registry, handler._problems) for part, sites in site.inner.items()}
+            handler.inner = nn.ModuleDict(chains)
         handler.prepare_for_export(site)
     except PluginError:
         raise
@@ -64,21 +69,17 @@ def _prepared_handler(site: Site, manager: Any, registry: Registry) -> BaseHandl
     except Exception as error:
         remedy = f"Report this to the makers of `{choice.__module__}`."
         raise PluginError(f"{choice.__name__} failed: {error!r}.", remedy, site.name) from error
-    handler._problems += filter(None, (_unclaimed_grid(choice, each, manager.name) for each in handler.absorbed))
+    handler._problems += filter(None, (unclaimed_grid(choice, each, manager.name) for each in handler.absorbed))
     return handler
 
 
-def _unclaimed_grid(handler: type[BaseHandler], site: Site, target: str) -> Problem | None:
-    """An ordinary operator that stays as it is computes on real values, and so takes any kind."""
-    claimed = vars(handler).get("grid_kinds", BaseHandler.grid_kinds)
-    claimed = (claimed,) if isinstance(claimed, str) else claimed
-    grids = [("input", grid) for grid in site.input_grids] + [("result", site.output_grid)]
-    for what, grid in [*grids, *((name, grid_of(x)) for name, x in layer_tensors(site).items())]:
-        if grid is not None and grid.kind not in claimed and handler is not AsIsHandler:
-            message = f"its {what} is {grid.name}, and target '{target}' takes only {' and '.join(claimed)} grids here."
-            remedy = "Quantize it with a spec of such a kind, as `Int` is for int, or choose another target."
-            return Problem(site.name, f"{site.part}: {message}" if site.part else message, remedy)
-    return None
+def _chain(sites: Sequence[Site], manager: Any, registry: Registry, problems: list[Problem]) -> Chain:
+    chain = Chain()
+    for site in sites:
+        found = _prepared_handler(site, manager, registry)
+        problems += [*_accumulator_problems(site), *([found] if isinstance(found, Problem) else found._problems)]
+        chain.extend([] if isinstance(found, Problem) else [found])
+    return chain
 
 
 def _choose(site: Site, manager: Any, registry: Registry) -> type[BaseHandler] | Problem:
@@ -107,13 +108,29 @@ def _model_problems(prepared: Prepared) -> Iterator[Problem]:
     if not any(isinstance(site.layer, QuantLayer) for site in sites.values()):
         name = type(trace.model).__name__
         yield Problem(name, "nothing in it is quantized.", "Build it from the layers of `core.nn`.", "warning")
-    quantizing: dict[fx.Node, Any] = {node: site for node, site in sites.items() if site.quantizes}
+    quantizing: dict[fx.Node, Any] = {
+        node: site for node, site in sites.items() if site.quantizes and not _is_dynamic(site)
+    }
     if all(site.layer.act_quant._is_steady for site in quantizing.values()):
         return
     for node, elsewhere in execute(trace.graph, scrambled(trace.example).tensors).steps():
         if node in quantizing and not algebra.same(quantizing[node].output_grid, elsewhere.grid):
             remedy = "Keep the scale as state that stands still in eval mode."
             yield Problem(sites[node].name, "its grid changes with the input, but a file holds one grid.", remedy)
+
+
+def _is_dynamic(site: Site) -> bool:
+    return site.output_grid is not None and site.output_grid.dynamic is not None
+
+
+def _accumulator_problems(site: Site) -> Iterator[Problem]:
+    """The proof of `accumulator_bits`, from the integers that the handler gets."""
+    limit = accumulator_bits_of(getattr(site.layer, "weight_quant", None))
+    if limit is not None and site.input_grids and (needed := accumulator_bits(site) or 0) > limit:
+        message = f"its sums can need {needed} bits, and its `accumulator_bits` is {limit}."
+        yield Problem(
+            site.name, message, "Remove the `constraint` that keeps its scale from widening, or allow more bits."
+        )
 
 
 def _bias_problems(site: Site) -> Iterator[Problem]:

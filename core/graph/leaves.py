@@ -8,7 +8,8 @@ from core._torch import comes_from
 from core.graph.isolation import bare
 from core.graph.notes import annotate, notes
 from core.graph.scripted import is_scripted
-from core.nn import QuantEltwiseAdd, QuantIdentity, QuantLayer
+from core.nn import QuantEltwiseAdd, QuantIdentity, QuantLayer, QuantMatMul
+from core.nn.composite import CompositeLayer
 from core.quant import Quantizer
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -19,6 +20,8 @@ def is_leaf(module: nn.Module, handled: tuple[type, ...]) -> bool:
 
     A subclass that gives one of torch's layers another `forward` is opened, unless it is handled itself.
     """
+    if isinstance(module, CompositeLayer):  # a handler for the float layer would drop the quantizers inside
+        return any(issubclass(cls, CompositeLayer) and isinstance(module, cls) for cls in handled)
     whole = (QuantLayer, Quantizer, *handled)
     for cls in whole:
         is_torchs = comes_from(cls, "torch.nn") and cls is not nn.Module
@@ -33,7 +36,7 @@ def is_trainable_leaf(module: nn.Module) -> bool:
 
     A float layer whose weight is computed, as under pruning or `weight_norm`, is opened too.
     """
-    if isinstance(module, QuantLayer | Quantizer) or is_scripted(module):
+    if isinstance(module, QuantLayer | CompositeLayer | Quantizer) or is_scripted(module):
         return True
     is_simple = not module._modules or isinstance(module, nn.MultiheadAttention)
     return is_leaf(module, ()) and is_simple and not weight_hooks(module)
@@ -86,6 +89,10 @@ def _split_quantizers(node: fx.Node, layer: QuantLayer) -> None:
         with graph.inserting_before(node):
             node.args = (*fx.map_arg(node.args[:count], lambda x: quantized(x, "input_quant")), *node.args[count:])
         layer.input_quant = None
+    if isinstance(layer, QuantMatMul) and layer.other_quant is not None:
+        with graph.inserting_before(node):
+            node.update_arg(1, quantized(node.args[1], "other_quant"))  # type: ignore[arg-type]
+        layer.other_quant = None
     if layer.output_quant is not None:
         with graph.inserting_after(node):
             new = quantized(node, "output_quant")

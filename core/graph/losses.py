@@ -157,7 +157,7 @@ class _Probe:
         grid, rounded = result.grid, exact(result)
         is_weight = path.endswith(_WEIGHT)
         is_skipped = is_weight and not grid.per_tensor and rounded.numel() > _LARGE_WEIGHT
-        if not grid.is_uniform or not rounded.numel() or is_skipped:
+        if not grid.is_uniform or grid.block or grid.dynamic or not rounded.numel() or is_skipped:
             return result
         x = exact(args[0]).to(rounded.dtype)
         if not self._runs:

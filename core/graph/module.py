@@ -13,9 +13,8 @@ from core.errors import ConfigError, TraceError
 from core.graph.isolation import bare
 from core.graph.leaves import is_trainable_leaf, weight_hooks
 from core.graph.notes import annotate, origin_of
-from core.graph.revisions import revision_of
+from core.graph.revisions import follow_checkpoint
 from core.graph.runtime import expect_tensor
-from core.quant.state import check_checkpoint
 from core.tensor.nesting import map_leaves
 
 GRAPH_VERSION = 1
@@ -69,8 +68,7 @@ class TracedModule(_Indexed, fx.GraphModule):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        with revision_of(self, state_dict, prefix):
-            check_checkpoint(self)
+        follow_checkpoint(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

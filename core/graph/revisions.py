@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from core.nn.kernel import KERNEL
-from core.quant.quantizers import FollowingQuantizer, TrackingQuantizer
+from core.quant.quantizers import FollowingQuantizer
+from core.quant.state import SavedQuantizer, check_checkpoint
 
 Slot = tuple[nn.Module, str]
 
@@ -40,6 +41,12 @@ def revision_of(model: nn.Module, state: Mapping[str, Any], prefix: str) -> Iter
         undo.pop_all()
 
 
+def follow_checkpoint(model: nn.Module, state: Mapping[str, Any], prefix: str, *hook_arguments: Any) -> None:
+    """Switches to the checkpoint's revision, and raises if the load would fail. Pickled models name this function."""
+    with revision_of(model, state, prefix):
+        check_checkpoint(model)
+
+
 def _is_earlier(model: Any, state: Mapping[str, Any], prefix: str) -> bool | None:
     """None if the checkpoint does not tell, as that of the float model."""
     added, retired, limited = vars(model).get("_revision", ((), (), ()))
@@ -50,7 +57,7 @@ def _is_earlier(model: Any, state: Mapping[str, Any], prefix: str) -> bool | Non
     for path in (path for path in limited if isinstance(modules.get(path), FollowingQuantizer)):
         if (saved := modules[path]._saved_description(state, f"{prefix}{path}.")) is not None:
             return "pair_limit" not in saved
-    has_scales = any(isinstance(each, TrackingQuantizer) and path in owners for path, each in modules.items())
+    has_scales = any(isinstance(each, SavedQuantizer) and path in owners for path, each in modules.items())
     return bool(added) if has_scales and (added or retired) else None
 
 

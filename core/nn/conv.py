@@ -48,3 +48,7 @@ class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc]
 
 class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc]
     """`nn.Conv2d` with a quantized weight and, if asked, a quantized bias, input and output."""
+
+
+class QuantConv3d(_QuantConv, nn.Conv3d):  # type: ignore[misc]
+    """`nn.Conv3d` with a quantized weight and, if asked, a quantized bias, input and output."""

@@ -55,7 +55,7 @@ class _QuantConvTranspose(WeightedLayer):
 
     def apply_weight(self, x: Tensor, weight: Tensor, bias: Tensor | None, extra: Any = None) -> Tensor:
         assert isinstance(self, Conv)
-        function = F.conv_transpose1d if weight.dim() == 3 else F.conv_transpose2d
+        function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.dim() - 3]
         options: Any = self.stride, self.padding, extra or self.output_padding, self.groups, self.dilation
         return function(x, self.weight_as_stored(weight), bias, *options)
 
@@ -79,6 +79,10 @@ class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):  # type: ig
 
 class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
     """`nn.ConvTranspose2d`, quantized as `QuantConv2d` is. `per_channel` gives each output channel a scale."""
+
+
+class QuantConvTranspose3d(_QuantConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
+    """`nn.ConvTranspose3d`, quantized as `QuantConv3d` is. `per_channel` gives each output channel a scale."""
 
 
 def output_padding_for(layer: Any, x: Tensor, output_size: Sequence[int]) -> Any:

@@ -1,14 +1,18 @@
 """Makes quantized layers from torch's. Each starts with no quantizer, and holds the float layer's own parameters."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from core._torch import Conv, comes_from, conv_forward
-from core.nn.conv import QuantConv1d, QuantConv2d
-from core.nn.conv_transpose import QuantConvTranspose1d, QuantConvTranspose2d
+from core.nn.attention import QuantMultiheadAttention
+from core.nn.composite import CompositeLayer, QuantProjection
+from core.nn.conv import QuantConv1d, QuantConv2d, QuantConv3d
+from core.nn.conv_transpose import QuantConvTranspose1d, QuantConvTranspose2d, QuantConvTranspose3d
+from core.nn.embedding import QuantEmbedding
 from core.nn.linear import QuantLinear, QuantTransposedLinear
+from core.nn.recurrent import QuantGRU, QuantLSTM, QuantRNN
 from core.nn.weighted import WeightedLayer
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -21,21 +25,57 @@ _TWINS: dict[type[nn.Module], Callable[..., WeightedLayer]] = {
     nn.Conv2d: QuantConv2d,
     nn.ConvTranspose1d: QuantConvTranspose1d,
     nn.ConvTranspose2d: QuantConvTranspose2d,
+    nn.Conv3d: QuantConv3d,
+    nn.ConvTranspose3d: QuantConvTranspose3d,
 }
+_COMPOSITES: dict[type[nn.Module], type[CompositeLayer]] = {
+    nn.MultiheadAttention: QuantMultiheadAttention,
+    nn.RNN: QuantRNN,
+    nn.GRU: QuantGRU,
+    nn.LSTM: QuantLSTM,
+}
+# The first release left these in float, so its checkpoints have no quantizers for them.
+LATER_LAYERS = (nn.Conv3d, nn.ConvTranspose3d, *_COMPOSITES)
 
 
 def weighted_twin(layer: nn.Module) -> WeightedLayer | None:
     """The twin of a convolution or a linear layer, with its attributes and hooks. None if it computes otherwise."""
-    base = next((cls for cls in _TWINS if isinstance(layer, cls)), None)
-    if base is None or isinstance(layer, WeightedLayer) or nn.utils.parametrize.is_parametrized(layer):
-        return None
-    is_changed = type(layer).forward is not base.forward or "forward" in vars(layer)
-    if is_changed or (base is not nn.Linear and conv_forward(type(layer)) is not conv_forward(base)):
+    base = _base_of(layer, _TWINS)
+    if base is None or (base is not nn.Linear and conv_forward(type(layer)) is not conv_forward(base)):
         return None
     sizes = (1, 1) if base is nn.Linear else (1, 1, 1)
     twin = _TWINS[base](*sizes, device="meta", weight_quant=None)
     twin._parameters.clear()
     return taking_over(twin, layer)
+
+
+def embedding_twin(layer: nn.Module) -> QuantEmbedding | None:
+    if _base_of(layer, [nn.Embedding]) is None:
+        return None
+    twin = QuantEmbedding(1, 1, device="meta", weight_quant=None)
+    twin._parameters.clear()
+    return taking_over(twin, layer)
+
+
+def composite_twin(layer: nn.Module) -> CompositeLayer | None:
+    """The twin of an attention or a recurrent layer."""
+    base = _base_of(layer, _COMPOSITES)
+    if base is None or any(
+        _base_of(child, [nn.Linear]) is None or child._forward_pre_hooks for child in layer.children()
+    ):
+        return None
+    twin = object.__new__(_COMPOSITES[base])
+    nn.Module.__init__(twin)
+    taking_over(twin, layer).compose()
+    return twin
+
+
+def _base_of(layer: nn.Module, bases: Iterable[type[nn.Module]]) -> type[nn.Module] | None:
+    """The first of `bases` that computes what the layer does."""
+    base = next((cls for cls in bases if isinstance(layer, cls)), None)
+    if base is None or nn.utils.parametrize.is_parametrized(layer):
+        return None
+    return base if type(layer).forward is base.forward and "forward" not in vars(layer) else None
 
 
 def is_transposed_linear(layer: nn.Module) -> bool:
@@ -63,4 +103,6 @@ def taking_over(new: _Module, old: nn.Module, *dropped: str) -> _Module:
 
 def tie_of(layer: WeightedLayer) -> Hashable:
     """Layers with the same one can share a quantizer. A transposed convolution has other outputs in the same weight."""
+    if isinstance(layer, QuantProjection):
+        return layer
     return id(layer.weight), getattr(layer, "transposed", False) and layer.weight_layout.groups

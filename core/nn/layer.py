@@ -147,7 +147,11 @@ class QuantLayer(nn.Module, ABC):
     def __setattr__(self, name: str, value: Any) -> None:
         is_slot = name in self.quantizer_slots
         # A user's subclass may fill any slot, and keep specs under other names.
-        if (is_slot or isinstance(value, Spec)) and comes_from(type(self), "core") and not hasattr(self, name):
+        if (
+            (is_slot or isinstance(value, Spec))
+            and comes_from(type(self), "core")
+            and not (is_slot and hasattr(self, name))
+        ):
             raise ConfigError(f"it has no `{name}`.", suggestion(name, slots_of(self)), type(self).__name__)
         if is_slot:
             self._set_quantizer(name, value)

@@ -11,6 +11,7 @@ from core._torch import BatchNorm
 from core.errors import TraceError
 from core.graph.inputs import Inputs
 from core.graph.notes import notes
+from core.nn.composite import CompositeLayer
 from core.nn.layer import Value
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import running
@@ -129,5 +130,5 @@ class HookFeed(Feed):
 
 def changeable(model: nn.Module) -> list[Tensor]:
     """The tensors that a method may change, apart from the quantizers' own."""
-    layers = [module for module in model.modules() if isinstance(module, WeightedLayer | BatchNorm)]
+    layers = [module for module in model.modules() if isinstance(module, WeightedLayer | CompositeLayer | BatchNorm)]
     return list({id(x): x for layer in layers for x in (*layer.parameters(False), *layer.buffers(False))}.values())

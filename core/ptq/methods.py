@@ -16,6 +16,7 @@ from core.graph.batches import Calls
 from core.graph.inputs import Inputs, unwrap
 from core.kernels.precision import exact_products
 from core.nn import QuantLayer
+from core.nn.composite import CompositeLayer, parameter_of
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import Batches, checked, first_calls, progress_bar, size_of
 from core.ptq.calibration import checked_rule, set_scales, warn_of_losses
@@ -26,8 +27,10 @@ from core.ptq.moments import Moments, explains
 from core.ptq.transaction import transaction
 from core.ptq.weight_rounding import choose_weights
 from core.quant import Quantizer, distributed
+from core.quant.accumulators import accumulator_bits_of
 from core.quant.base import not_calibrated
 from core.quant.scale_rules import ScaleRule
+from core.tensor import Grid
 from core.tensor.quant_tensor import exact, grid_of
 
 CACHE_BYTES = 1 << 30
@@ -111,7 +114,7 @@ def _in_one_process(wrapped: nn.Module) -> nn.Module:
 
 def _has_own_code(module: nn.Module) -> bool:
     """A quantized layer's code sees only that layer's inputs."""
-    if isinstance(module, QuantLayer):
+    if isinstance(module, QuantLayer | CompositeLayer):
         return False
     return not comes_from(type(module), "core", "torch") or any(map(_has_own_code, module.children()))
 
@@ -148,8 +151,8 @@ def _by_layer(
 
 def _fit_layer(feed: Feed, path: str, layer: WeightedLayer, weights: bool, biases: bool) -> None:
     norm = feed.norm_after(path) if layer.bias is None else None
-    weights = weights and layer.weight_quant is not None and feed.owns(layer.weight)
-    biases = biases and (feed.owns(layer.bias) or norm is not None)
+    weights = weights and layer.weight_quant is not None and feed.owns(parameter_of(layer, "weight"))
+    biases = biases and (feed.owns(parameter_of(layer, "bias")) or norm is not None)
     if not weights and not biases:
         return
     moments, grid = Moments(layer, len(feed.batches), second=weights), None
@@ -172,6 +175,15 @@ def _fit_layer(feed: Feed, path: str, layer: WeightedLayer, weights: bool, biase
     if biases:
         error = moments.mean_error(layer.weight if layer.weight_quant is None else exact(layer.quant_weight(grid)))
         if norm is None:
-            layer.bias += error  # type: ignore[operator]
+            _correct(layer, error, grid)
         else:
             norm.running_mean -= error  # type: ignore[operator]
+
+
+def _correct(layer: Any, error: torch.Tensor, grid: Grid | None) -> None:
+    """An output whose accumulator has no room for the new bias keeps the old one, rather than get other weights."""
+    scale = None if accumulator_bits_of(layer.weight_quant) is None else layer._weight(grid).scale
+    before = layer.bias.clone()
+    layer.bias.add_(error)
+    if scale is not None:
+        layer.bias.copy_(torch.where((layer._weight(grid).scale == scale).flatten(), layer.bias, before))

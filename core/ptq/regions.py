@@ -17,6 +17,7 @@ from core.graph.runtime import by_mode, only_in
 from core.graph.signatures import named_arguments
 from core.nn import QuantActivation, QuantConv1d, QuantConv2d, QuantEltwiseAdd, QuantLayer, QuantLinear
 from core.nn.activation import ActivationLayer
+from core.nn.composite import QuantProjection
 from core.ptq.ownership import reader_counts
 from core.quant import Fixed, Quantizer
 from core.quant.quantizers import BiasQuantizer, RuleQuantizer
@@ -58,7 +59,11 @@ def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, tor
         base = next((cls for cls in (*_WEIGHTED, BatchNorm) if isinstance(layer, cls)), None)
         if layer is None or base is None or overrides_forward(layer, base) or calls[node.target] > 1:
             return False
-        is_own = all(x is None or uses[id(x)] == 1 for x in (layer.weight, layer.bias)) and layer.weight is not None
+        is_own = (
+            not isinstance(layer, QuantProjection)
+            and all(x is None or uses[id(x)] == 1 for x in (layer.weight, layer.bias))
+            and layer.weight is not None
+        )
         return is_own and all(_adapts(each) for each in layer.children())
 
     regions, seen = [], set[fx.Node]()
@@ -156,6 +161,8 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
 def _adapts(quantizer: nn.Module) -> bool:
     """Whether its scale will follow the rescaled tensor, and it stands for no function of its own, as a sign does."""
     if isinstance(quantizer, RuleQuantizer):
+        if quantizer.form.blocks is not None or quantizer.form.accumulator_bits is not None:
+            return False  # the estimate of the noise knows neither
         unit = quantizer.form.grid(torch.ones(()), None)
         is_linear = unit.is_uniform if quantizer.is_activation else unit.is_integer
         return is_linear and not isinstance(quantizer.rule, Fixed)

@@ -21,6 +21,7 @@ from core.graph.recording.recorder import Recorder, function_name
 from core.graph.recording.trace import close, finished, listen
 from core.graph.scripted import is_scripted
 from core.nn import QuantLayer
+from core.nn.composite import QuantProjection
 from core.nn.layer import slots_of
 from core.ptq.batches import size_of
 from core.quant.provisional import provisional_scales
@@ -73,13 +74,20 @@ def _evaluate(originals: Mapping[int, Tensor] | None, node: fx.Node, values: Val
     values = {source: _laid_out(values[source], node) for source in node.all_input_nodes}
     if originals is None or node.op != "call_module" or is_scripted(notes(node).layer):
         return evaluate(node, values)
-    layer = bare(notes(node).layer)
-    for members in (layer._parameters, layer._buffers):
-        members.update({name: originals[id(x)] for name, x in members.items() if id(x) in originals})
+    layer = _as_it_was(notes(node).layer, originals)
     for slot in slots_of(layer) if isinstance(layer, QuantLayer) else ():
         setattr(layer, slot, None)
     args, kwargs = map_leaves(plain, arguments(node, values))
     return map_leaves(plain, layer(*args, **kwargs))
+
+
+def _as_it_was(layer: nn.Module, originals: Mapping[int, Tensor]) -> nn.Module:
+    layer = bare(layer)
+    for members in (layer._parameters, layer._buffers):
+        members.update({name: originals[id(x)] for name, x in members.items() if id(x) in originals})  # type: ignore[arg-type]
+    if isinstance(layer, QuantProjection):
+        layer.borrow_from(_as_it_was(layer.owner, originals))
+    return layer
 
 
 def _laid_out(x: Any, reader: fx.Node) -> Any:

@@ -8,15 +8,14 @@ from collections.abc import Callable
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from core.nn.weighted import WeightedLayer
 from core.ptq.damping import damped
+from core.ptq.limits import Pairs, Sums, bounds, pair_limit
 from core.ptq.moments import Moments, as_weight, by_group
-from core.quant import AbsMax, MinMax
-from core.quant.pairs import pair_sums
-from core.quant.quantizers import FollowingQuantizer, TrackingQuantizer
+from core.quant.accumulators import accumulator_bits_of
+from core.quant.quantizers import TrackingQuantizer
 from core.quant.snapshot import Snapshot
 from core.tensor import Grid
 from core.tensor.grid import snap
@@ -30,6 +29,8 @@ _BLOCK = 128
 _SMALL_LAYER = 1 << 28
 _WELL_SAMPLED = 8  # patches for each input, below which the costs of two scales cannot be told apart
 _FACTORS = (0.85, 1.15)
+_LIMITED_FACTORS = (0.8, 1.2, 1.5)  # under `accumulator_bits`, always: a coarser step leaves room for more inputs
+_CELL = 0.49
 # Where to leave a float weight, in steps from its grid point, so that noise cannot change its code.
 _INSIDE = {"floor": lambda x: 0.25, "ceil": lambda x: -0.25, "to_zero": lambda x: 0.25 * x.sign()}
 
@@ -80,10 +81,15 @@ class _Problem:
         both = map(self._restored, (self._target, importance.expand_as(self._target)))
         rows, counts = (quantizer.form.rows(self._layer.weight_by_output(x)) for x in both)
         quantizer.start_from(*quantizer.fit_to_rows(rows, counts if quantizer.seeks_least_error else None))
-        if not (self._is_small and self._is_well_sampled):
+        is_limited = quantizer.form.accumulator_bits is not None
+        if is_limited:  # from the scale at which the nearest codes fit
+            quantizer.start_from(self._layer._weight(self._input_grid).scale.flatten(), quantizer.scale)
+        elif not (self._is_small and self._is_well_sampled) or quantizer.form.blocks is not None:
             return
         start, costs = quantizer.scale.clone(), []
-        factors = start.new_tensor([1.0, *((0.5, 2.0) if quantizer.form.power_of_two else _FACTORS)])
+        factors = start.new_tensor(
+            [1.0, *((0.5, 2.0) if quantizer.form.power_of_two else _LIMITED_FACTORS if is_limited else _FACTORS)]
+        )
         for factor in factors:
             quantizer.scale.copy_(start * factor)
             result = nearest_in_turn(self._target, self._factor, self._rounder()[0])
@@ -97,16 +103,25 @@ class _Problem:
         for _ in range(3 if self._is_small else 1):
             refine(result, self._target, self._matrix, rounded)
         weight = self._restored(result)
+        if accumulator_bits_of(self._layer.weight_quant) is not None and grid.rounding not in _INSIDE:
+            # Spread over their cells, so that the scale need only widen a little if the room shrinks later.
+            weight = weight + _CELL * grid.scale * ((self._restored(self._target) - weight) / grid.scale).tanh()
         if grid.is_uniform and grid.rounding in _INSIDE:
             weight = weight + _INSIDE[grid.rounding](weight) * grid.scale
         return weight.clamp(low, high)
 
     def _rounder(self) -> tuple[Rounder, Grid, Tensor, Tensor]:
-        grid = self._layer.quant_weight(self._input_grid).grid
-        low, high = _bounds(self._layer, self.original)
+        layer, bits = self._layer, accumulator_bits_of(self._layer.weight_quant)
+        if bits is not None and isinstance(layer.weight_quant, TrackingQuantizer) and layer.weight_quant.has_scale:
+            grid = layer._stored(layer.weight_quant(layer.weight_by_output(layer.weight))).grid  # type: ignore[union-attr]
+        else:
+            grid = layer.quant_weight(self._input_grid).grid
+        grid = attrs.evolve(grid, block=None, overflow="saturate")
+        low, high = bounds(layer, self.original)
         scale, lowest, highest = map(self._arranged, (grid.scale, snap(low, grid), snap(high, grid)))
         zero_points = None if grid.zero_point is None else self._arranged(grid.zero_point)
-        pairs = _Pairs(self._order, lowest, highest, limit) if (limit := _pair_limit(self._layer)) else None
+        limits: list[Pairs | Sums] = [Pairs(self._order, lowest, highest, n)] if (n := pair_limit(layer)) else []
+        limits += [] if bits is None or self._input_grid is None else [Sums(layer, bits, scale, self._input_grid)]
 
         def rounded(x: Tensor, index: int) -> Tensor:
             step = scale[:, index]
@@ -115,9 +130,12 @@ class _Problem:
             else:
                 zero_point = None if zero_points is None else zero_points[:, index]
                 x = attrs.evolve(grid, scale=step, zero_point=zero_point).steps(x) * step
-            x = x if pairs is None else pairs.limited(x, step, index)
+            for limit in limits:
+                x = limit.limited(x, step, index)
             x = x.clamp_min_(lowest[:, index]).clamp_max_(highest[:, index])
-            return x if pairs is None else pairs.noted(x, index)
+            for limit in limits:
+                limit.note(x, step, index)
+            return x
 
         return rounded, grid, low, high
 
@@ -128,55 +146,10 @@ class _Problem:
         return as_weight(self._layer, _sorted(arranged, self._order.argsort()).mT)
 
 
-class _Pairs:
-    """Keeps each weight within what its neighbour leaves of a `pair_limit`, less one step, so that the scale stays."""
-
-    def __init__(self, order: Tensor, lowest: Tensor, highest: Tensor, limit: int) -> None:
-        count = order.shape[1]
-        places = F.pad(order.argsort(), (0, 1), value=count)  # the last of an odd number has a zero beside it
-        self._partners, self._groups = places.gather(1, order ^ 1), torch.arange(len(order), device=order.device)
-        self._values, self._limit = F.pad(torch.where(lowest == highest, lowest, 0.0), (0, 0, 0, 1)), limit - 1
-
-    def limited(self, x: Tensor, step: Tensor, index: int) -> Tensor:
-        other = self._values[self._groups, self._partners[:, index]]
-        return x.clamp(-self._limit * step - other, self._limit * step - other)
-
-    def noted(self, x: Tensor, index: int) -> Tensor:
-        self._values[:, index] = x
-        return x
-
-
-def _pair_limit(layer: WeightedLayer) -> int | None:
-    return layer.weight_quant.form.pair_limit if isinstance(layer.weight_quant, FollowingQuantizer) else None
-
-
 def _sorted(x: Tensor, order: Tensor) -> Tensor:
     """Each group's rows in its own order."""
     starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
     return x.flatten(0, 1).contiguous().index_select(0, (order + starts).flatten()).view(x.shape)
-
-
-def _bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The range of each float weight. A scale that follows the extremes stays if they do."""
-    quantizer = layer.weight_quant
-    if not isinstance(quantizer, FollowingQuantizer) or not isinstance(quantizer.rule, AbsMax | MinMax):
-        return torch.full_like(weight, -torch.inf), torch.full_like(weight, torch.inf)
-    by_output = layer.weight_by_output(weight)
-    rows = quantizer.form.rows(by_output)
-    smallest, largest = rows.min(1, keepdim=True), rows.max(1, keepdim=True)
-    if quantizer.form.symmetric:
-        largest = rows.abs().max(1, keepdim=True)
-        low, high, extremes = -largest.values, largest.values, largest.indices
-    else:
-        low, high, extremes = smallest.values, largest.values, torch.cat([smallest.indices, largest.indices], 1)
-    low, high = (bound.expand_as(rows).scatter(1, extremes, rows.gather(1, extremes)) for bound in (low, high))
-    low, high = (layer.weight_as_stored(bound.reshape(by_output.shape)) for bound in (low, high))
-    if _pair_limit(layer) is None:
-        return low, high
-    grouped = by_group(layer, weight)
-    largest_pair = pair_sums(by_output).argmax(1).view(*grouped.shape[:2], 1)
-    is_pinned = as_weight(layer, torch.arange(grouped.shape[2], device=weight.device) // 2 == largest_pair)
-    return torch.where(is_pinned, weight, low), torch.where(is_pinned, weight, high)
 
 
 def factorized(matrix: Tensor) -> Tensor:

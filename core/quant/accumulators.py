@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core.kernels import native_for
 from core.kernels.precision import widest_dtype
 from core.kernels.rounding import rounded
+from core.kernels.scales import MIN_SCALE
 from core.quant.format import Format
 from core.quant.quantizers import RuleQuantizer
 from core.tensor import Grid, algebra
 
 _HALVINGS = 14
 _SPARE_OCTAVES = 8  # below the scale that holds the largest weight, where the search begins
+_BIAS_MARGIN = 1 + 2.0**-20  # the bias's own quantizer divides in another order, which may round to the next code
+_NATIVE_BITS = 24
 
 
 def accumulator_bits_of(quantizer: Any) -> int | None:
@@ -46,16 +50,16 @@ def least_scales(rows: Tensor, bias: Tensor | None, form: Format, input_grid: Gr
     (low, high), precise = input_range(input_grid), widest_dtype(rows)
     bias = rows.new_zeros(len(rows)) if bias is None else bias
     largest = rows.abs().amax(1).nan_to_num(0.0, 0.0)
-    fitting = 2.5 * torch.maximum(largest, bias.abs()).clamp(min=2.0**-60)  # all codes are 0
-    lower = largest * 2.0 ** -(form.bits + _SPARE_OCTAVES)
+    fitting = 2.5 * torch.maximum(largest, bias.abs()).clamp(min=MIN_SCALE)  # all codes are 0
+    lower = (largest * 2.0 ** -(form.bits + _SPARE_OCTAVES)).clamp(min=MIN_SCALE)
+    if form.bits <= _NATIVE_BITS and (native := native_for(rows, bias)):
+        limits = form.lowest, form.highest, float(low), float(high), 2.0 ** (form.accumulator_bits - 1), _BIAS_MARGIN
+        return native.bisect_scales(rows, (bias, lower, fitting), form.rounding, limits, _HALVINGS)  # type: ignore[no-any-return]
     for _ in range(_HALVINGS):
-        scale = lower.clamp(min=2.0**-60).sqrt() * fitting.sqrt()
-        codes = rounded(rows / scale[:, None], form.rounding).clamp_(form.lowest, form.highest)
-        total, positive = codes.sum(1, dtype=precise), codes.relu_().sum(1, dtype=precise)
-        # The bias's own quantizer divides in another order, which may round to the next code.
-        above, below = room(form.accumulator_bits, (bias.to(precise) / scale * (1 + 2.0**-20)).round())
-        fits = (high * positive + low * (total - positive) <= above) & (
-            low * positive + high * (total - positive) >= -below
-        )
+        scale = lower.sqrt() * fitting.sqrt()
+        codes = rounded(rows / scale[:, None], form.rounding).clamp(form.lowest, form.highest)
+        positive, negative = codes.clamp(min=0).sum(1, dtype=precise), codes.clamp(max=0).sum(1, dtype=precise)
+        above, below = room(form.accumulator_bits, (bias.to(precise) / scale * _BIAS_MARGIN).round())
+        fits = (high * positive + low * negative <= above) & (low * positive + high * negative >= -below)
         fitting, lower = torch.where(fits, scale, fitting), torch.where(fits, lower, scale)
     return fitting

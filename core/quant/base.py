@@ -106,9 +106,13 @@ class Quantizer(nn.Module, ABC):
 
     @property
     def _is_watched(self) -> bool:
-        """Whether a hook or a patched `forward` needs the module to be called, which rules out any shortcut."""
-        hooks = self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
-        return bool(hooks or has_global_hooks() or "forward" in self.__dict__)
+        return is_watched(self)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a patched `forward` needs the module to be called, which rules out any shortcut."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks or has_global_hooks() or "forward" in module.__dict__)
 
 
 def not_calibrated(quantizer: Quantizer | str) -> NotCalibratedError:

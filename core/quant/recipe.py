@@ -49,6 +49,9 @@ class Recipe:
             becomes a sigmoid and a product. A gate, which is a sigmoid or a hard one, gets 8 bits from 0 to 1.
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
             and all readers of a quantized tensor get the quantized values.
+        run_time_input: Where there are no calibrated activations, gives the spec for a layer's input, or None. It gets
+            the layer, its weight's spec and the caller's `act_bits`. That is None for weights alone: the answer is
+            then how the target rounds inputs unasked. Without it, `dynamic=True` means a scale for each token.
     """
 
     weight: Int = attrs.field(default=Int(8, per_channel=True))
@@ -66,6 +69,7 @@ class Recipe:
     float_joins: bool = False
     integer_joins: bool = False
     integer_only: bool = False
+    run_time_input: Callable[[nn.Module, Spec, int | LearnedBits | None], Spec | None] | None = None
 
     def __attrs_post_init__(self) -> None:
         for option, value in attrs.asdict(self, recurse=False).items():
@@ -74,7 +78,7 @@ class Recipe:
                 require(isinstance(value, Int) or is_unset, self, option, value, "an `Int` spec")
             elif option == "bias":
                 require(value is None or isinstance(value, Spec), self, option, value, "a spec or None")
-            elif option == "replace":
+            elif option in ("replace", "run_time_input"):
                 require(value is None or callable(value), self, option, value, "a function or None")
             elif option.endswith("_of"):
                 holds = isinstance(value, tuple) and all(isinstance(each, type) for each in value)

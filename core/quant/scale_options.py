@@ -78,7 +78,7 @@ def built(spec: Any, form: Format, default: ScaleRule, role: Role) -> RuleQuanti
 
 
 def in_blocks(form: Format, role: Role, size: int | None, dynamic: ScaleRule | None) -> Format:
-    """`form` with scales for groups or tokens. `dynamic` is the rule by which an activation's are found at each call."""
+    """`form` with scales for groups or tokens. `dynamic` is the rule that finds an activation's at each call."""
     if role.kind != "activation":
         if role.shape is None:
             raise ConfigError(
@@ -87,7 +87,11 @@ def in_blocks(form: Format, role: Role, size: int | None, dynamic: ScaleRule | N
         blocks = Blocks(size=size, axis=min(len(role.shape) - 1, 1))
         return attrs.evolve(form, blocks=blocks, channels=math.prod(blocks.scale_shape(role.shape)))
     if dynamic is not None:
-        return attrs.evolve(form, blocks=Blocks(size=size, axis=role.features), dynamic=type(dynamic).__name__)
+        return attrs.evolve(
+            form,
+            blocks=Blocks(size=size, axis=role.features),
+            dynamic=type(dynamic).__name__ + (", to a power of two" if form.power_of_two else ""),
+        )
     assert size is not None
     channels = _channels(role, "`group_size`", "Use `dynamic=True`, or pass `channels=` to the layer.")
     return attrs.evolve(

@@ -26,7 +26,6 @@ Fit = tuple[Tensor, Tensor]
 class ScaleRule(ABC):
     takes_any_order: ClassVar[bool] = False  # whether the order within a row cannot change the fit
     is_final: ClassVar[bool] = False  # whether its scales are used as they are, however small
-    scale_bits: ClassVar[int] = 32  # what one of them takes to store
 
     @abstractmethod
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:

@@ -131,10 +131,6 @@ def is_power_of_two(scale: Tensor) -> Tensor:
     return torch.frexp(scale.detach()).mantissa == 0.5
 
 
-def group_size_of(grid: Grid) -> int | None:
-    return max(grid.block) if grid.block else None
-
-
 def snap(x: Tensor, grid: Grid, clip_gradient: bool = True, relu: bool = False) -> Tensor:
     """`x` moved onto `grid`, with straight-through gradients. With `relu`, a ReLU comes first."""
     return grid._kind.snap(grid, x, clip_gradient, relu)

@@ -58,7 +58,7 @@ class QuantTensor:
         return self.grid.signed
 
     def codes(self) -> Tensor:
-        """The integers or bit patterns, as int64. Past about 2^22, float32 cannot tell them apart: the nearest is given."""
+        """The integers or bit patterns, as int64. Past about 2^22, where float32 blurs them, the nearest."""
         if not torch.compiler.is_dynamo_compiling() and bool(self._wide.isnan().any()):
             raise UnsupportedError("NaN has no code.", "Find where the NaN enters the network.", "QuantTensor")
         return self._to_nearest().encode(in_float64(self._wide)).to(self._wide.device)

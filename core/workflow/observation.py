@@ -90,12 +90,15 @@ def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
 
 
 def _count(usages: dict[str, Usage], slot: str, x: Tensor, result: QuantTensor) -> None:
-    grid, codes = result.grid, result.codes()
-    codes_in_all = grid.max_code - grid.min_code + 1
-    bins = min(codes_in_all, 2**grid.bits, _MOST_BINS)
+    grid, codes, (low, high) = result.grid, result.codes(), (result.grid.min_code, result.grid.max_code)
+    if grid.minifloat is not None:  # from bit patterns to the order of their values
+        sign, high = 2 ** (grid.bits - 1), int(grid.encode(torch.full_like(grid.scale, torch.inf)).max())
+        codes, low = torch.where(codes < sign, codes, sign - codes), -high
+    bins = min(high - low + 1, 2**grid.bits, _MOST_BINS)
     usage = usages.setdefault(slot, Usage(grid, torch.zeros(bins, dtype=torch.int64)))
-    places = (codes.flatten() - grid.min_code) * len(usage.counts) // codes_in_all
-    usage.counts += torch.bincount(places, minlength=bins)
-    if grid.is_uniform:
-        unbounded = attrs.evolve(grid, bits=62, signed=True).encode(x)
-        usage.clipped += int(((unbounded < grid.min_code) | (unbounded > grid.max_code)).sum())
+    usage.counts += torch.bincount((codes.flatten() - low) * len(usage.counts) // (high - low + 1), minlength=bins)
+    if grid.minifloat is not None:
+        usage.clipped += int(((x / grid.scale).abs() > grid.minifloat.largest + grid.minifloat.widest_step / 2).sum())
+    elif grid.is_uniform:
+        unbounded = attrs.evolve(grid, bits=62, signed=True, overflow="saturate").encode(x)
+        usage.clipped += int(((unbounded < low) | (unbounded > high)).sum())

@@ -1,7 +1,7 @@
 """Quantizes a float model for a target."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -10,6 +10,7 @@ from torch import fx, nn
 from core._options import require, strict_keywords
 from core.backend import BaseManager
 from core.backend.pipeline import Pipeline
+from core.backend.registry import Registry
 from core.backend.report import Report, raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.inputs import Inputs, unwrap
@@ -22,28 +23,27 @@ from core.graph.rewrites.folding import convert_batch_norms, fold_batch_norms
 from core.graph.rewrites.functional import convert_functions
 from core.graph.rewrites.joins import JoinPlacement
 from core.graph.rewrites.placement import Placement
-from core.graph.rewrites.weights import convert_weighted
+from core.graph.rewrites.weights import convert_embeddings, convert_later_layers, convert_weighted
 from core.graph.sites.examples import remember_inputs
 from core.graph.trainable.capture import checked_program, skeleton_copy
 from core.graph.trainable.codegen import assemble
 from core.graph.trainable.program import Program
-from core.nn import HadamardClassifier, QuantLayer, QuantScaleBias
+from core.nn import HadamardClassifier, QuantEmbedding, QuantLayer, QuantScaleBias
 from core.nn.conversion import tie_of
-from core.nn.layer import Quant
+from core.nn.layer import Quant, slots_of
+from core.nn.recurrence import Recurrence
 from core.nn.weighted import WeightedLayer
-from core.quant import Int, LearnedBits, Quantizer, Recipe
+from core.quant import LearnedBits, Quantizer, Recipe
 from core.quant.provisional import provisional_scales
-from core.quant.quantizers import BiasQuantizer, RuleQuantizer
-from core.quant.specs import Spec, require_bits
+from core.quant.quantizers import BiasQuantizer, RuleQuantizer, TrackingQuantizer
 from core.tensor.quant_tensor import grid_of
-from core.workflow.overrides import assign, chosen_slots
+from core.workflow.float_share import warn_of_float_share
+from core.workflow.formats import Formats
+from core.workflow.overrides import Slot, assign, chosen_slots
 from core.workflow.targets import manager_for
-
-Bits = int | LearnedBits
 
 # Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
 _MAX_PRODUCT_BITS = 24
-_MIN_GAIN_BITS = 8
 _HOW_TO_APPLY = (
     "Here, make a change of layers in the float model, with torch's own, and a change of formats through `overrides`. "
     "With `check=False` you get the model, and printing it shows the names."
@@ -57,7 +57,12 @@ def quantize(
     example: Any,
     *,
     weight_bits: int | LearnedBits = 8,
-    act_bits: int | LearnedBits = 8,
+    act_bits: int | LearnedBits | None = 8,
+    group_size: int | None = None,
+    dynamic: bool = False,
+    embedding_bits: int | LearnedBits | None = None,
+    recurrent: bool = False,
+    accumulator_bits: int | None = None,
     overrides: Mapping[str, Quant] | None = None,
     fold_batch_norm: bool | None = None,
     quantize_batch_norm: bool = False,
@@ -70,7 +75,14 @@ def quantize(
         target: A name from `core.targets()`, or a manager class.
         example: A tensor, a tuple of arguments or a dict of keywords. The result takes these arguments.
         weight_bits: The width of all weights. With `LearnedBits`, each layer learns its own.
-        act_bits: That of all activations, the input included.
+        act_bits: That of all activations, the input included. None quantizes the weights alone, and needs no
+            calibration. Where the target then rounds a layer's input unasked, the model does too.
+        group_size: Gives the weights a scale for each group of this many inputs. A convolution with fewer input
+            channels keeps its usual scales.
+        dynamic: Whether the activations' scales are found at run time, as suits the target. It needs no calibration.
+        embedding_bits: The width of the embeddings. None leaves them in float.
+        recurrent: Whether to quantize `nn.RNN`, `nn.GRU` and `nn.LSTM` too.
+        accumulator_bits: Keeps every sum of products with weights within this width, for any input.
         overrides: Specs, or None for float, under globs such as `"conv1.weight_quant"`.
         fold_batch_norm: Whether to fold. None leaves it to the target.
         quantize_batch_norm: Whether each batch norm that is not folded becomes a `QuantScaleBias`, whose gains get
@@ -82,9 +94,8 @@ def quantize(
         UnsupportedError: The target cannot run the model. The message lists every such layer.
     """
     manager, name = manager_for(target), type(unwrap(model)).__name__
-    for option, bits in (("weight_bits", weight_bits), ("act_bits", act_bits)):
-        require_bits("quantize", option, bits)
-    require(isinstance(quantize_batch_norm, bool), "quantize", "quantize_batch_norm", quantize_batch_norm, "a bool")
+    for option, flag in (("quantize_batch_norm", quantize_batch_norm), ("recurrent", recurrent)):
+        require(isinstance(flag, bool), "quantize", option, flag, "a bool")
     if not isinstance(manager.recipe, Recipe | None):
         raise PluginError(f"its `recipe` is {manager.recipe!r}.", "Set it to a `Recipe(...)`.", manager.__name__)
     if manager.recipe is None:
@@ -93,6 +104,10 @@ def quantize(
     recipe = attrs.evolve(manager.recipe, quantize_inputs_of=(*manager.recipe.quantize_inputs_of, HadamardClassifier))
     if fold_batch_norm is not None:
         recipe = attrs.evolve(recipe, fold_batch_norm=fold_batch_norm)
+    widths: dict[str, Any] = {"weight_bits": weight_bits, "act_bits": act_bits, "embedding_bits": embedding_bits}
+    formats = Formats(
+        recipe=recipe, group_size=group_size, dynamic=dynamic, accumulator_bits=accumulator_bits, **widths
+    )
     for path, module in unwrap(model).named_modules():
         if isinstance(module, QuantLayer | Quantizer) and not isinstance(module, HadamardClassifier):  # no float twin
             raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", path or name)
@@ -102,9 +117,12 @@ def quantize(
         model = with_open_attention(model)
         editor = Editor(_program(model, example), skeleton_copy(model))
         norms = _convert(editor, recipe, quantize_batch_norm)
+        if embedding_bits is not None:
+            convert_embeddings(editor)
         release_memory()
-        widths = [bits if isinstance(bits, LearnedBits) else int(bits) for bits in (weight_bits, act_bits)]
-        result = _with_quantizers(editor, recipe, widths[0], widths[1], {} if overrides is None else overrides, example)
+        result = _with_quantizers(
+            editor, formats, _takes(manager, recurrent), {} if overrides is None else overrides, example
+        )
         remember_inputs(result, Inputs.of_example(result, example))
     if editor.program.eval_only:
         result.eval()
@@ -120,6 +138,7 @@ def quantize(
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
+    warn_of_float_share(result, name, editor.left_in_float)
     with grouped_warnings():
         for path, module in result.named_modules():
             if isinstance(module, QuantScaleBias):
@@ -151,40 +170,77 @@ def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[
     return norms
 
 
-def _gain_spec(recipe: Recipe, bits: Bits) -> Spec:
-    """Gains are few, and each weighs on a whole channel. A float scale for each would leave it as it is."""
-    spec = recipe.weight_spec(max(bits, _MIN_GAIN_BITS) if isinstance(bits, int) else bits)
-    assert isinstance(spec, Int)
-    return attrs.evolve(spec, per_channel=spec.per_channel and spec.power_of_two)
+def _takes(manager: type[BaseManager], recurrent: bool) -> Callable[[nn.Module], bool]:
+    """Whether a twin of `LATER_LAYERS` may stand in. If not, the target can still keep or handle the float layer."""
+    handled = Registry(manager).handled_classes
+
+    def takes(twin: nn.Module) -> bool:
+        if isinstance(twin, WeightedLayer):
+            return any(issubclass(cls, QuantLayer) and isinstance(twin, cls) for cls in handled)
+        return recurrent if isinstance(twin, nn.RNNBase) else nn.MultiheadAttention not in handled
+
+    return takes
 
 
-def _adds_in_pairs(layer: WeightedLayer) -> bool:
-    inputs, outputs, groups, _ = layer.weight_layout
-    return not (isinstance(layer, QuantScaleBias) or getattr(layer, "transposed", False) or inputs == outputs == groups)
+def _weighted(module: nn.Module) -> list[WeightedLayer]:
+    return [layer for layer in module.modules() if isinstance(layer, WeightedLayer)]
+
+
+def _in_loops(model: nn.Module) -> dict[nn.Module, str]:
+    """The linear layers inside a recurrent layer's loop, with their names there."""
+    loops = [each for each in model.modules() if isinstance(each, Recurrence)]
+    return {layer: name for loop in loops for name, layer in loop.named_children()}
+
+
+def _place(editor: Editor, formats: Formats, takes: Callable[[nn.Module], bool]) -> tuple[Placement, list[Slot]]:
+    """Fills the slots. Gives the placement, and the slots of the layers that the first release left in float."""
+    recipe, bits = formats.recipe, formats.act_bits or 8
+    placement = (JoinPlacement if recipe.integer_joins else Placement)(editor, recipe, bits)
+    if formats.needs_calibration:
+        placement.place()
+    twins, in_loops = convert_later_layers(editor, takes), _in_loops(editor.root)
+    for twin, is_unsigned in twins.items() if formats.needs_calibration else ():
+        for layer in (each for each in _weighted(twin) if in_loops.get(each) != "projection"):
+            layer.input_quant = recipe.activation_spec(bits, signed=not (is_unsigned and layer is twin))  # type: ignore[assignment]
+            if isinstance(layer, recipe.quantize_results_of):
+                layer.output_quant = recipe.activation_spec(bits, signed=True)  # type: ignore[assignment]
+    shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
+    for layer in editor.root.modules():
+        if isinstance(layer, QuantEmbedding):
+            layer.weight_quant = formats.embedding()  # type: ignore[assignment]
+        elif isinstance(layer, WeightedLayer):
+            layer.weight_quant = shared.get(tie_of(layer), formats.weight(layer))  # type: ignore[assignment]
+            layer.bias_quant = None if layer.bias is None or layer in in_loops else formats.bias()  # type: ignore[assignment]
+            shared[tie_of(layer)] = layer.weight_quant
+            if not formats.needs_calibration:
+                layer.input_quant = formats.run_time_input(layer, formats.weight(layer), in_loops.get(layer))  # type: ignore[assignment]
+    return placement, [(layer, slot) for twin in twins for layer in _weighted(twin) for slot in slots_of(layer)]
 
 
 def _with_quantizers(
-    editor: Editor, recipe: Recipe, weight_bits: Bits, act_bits: Bits, overrides: Any, example: Any
+    editor: Editor, formats: Formats, takes: Callable[[nn.Module], bool], overrides: Any, example: Any
 ) -> fx.GraphModule:
-    layers = [layer for layer in editor.root.modules() if isinstance(layer, WeightedLayer)]
-    if not layers:
+    placement, later = _place(editor, formats, takes)
+    layers = _weighted(editor.root)
+    if not layers and not any(isinstance(layer, QuantEmbedding) for layer in editor.root.modules()):
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
         remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
-        raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
-    shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
-    for layer in layers:
-        spec = _gain_spec(recipe, weight_bits) if isinstance(layer, QuantScaleBias) else recipe.weight_spec(weight_bits)
-        if isinstance(spec, Int) and not _adds_in_pairs(layer):
-            spec = attrs.evolve(spec, pair_limit=None)
-        layer.weight_quant = shared.get(tie_of(layer), spec)  # type: ignore[assignment]
-        layer.bias_quant = None if layer.bias is None else recipe.bias  # type: ignore[assignment]
-        shared[tie_of(layer)] = layer.weight_quant
-    placement = (JoinPlacement if recipe.integer_joins else Placement)(editor, recipe, act_bits)
-    placement.place()
+        raise UnsupportedError(
+            f"it has no layer to quantize.{found}", _recurrent_hint(editor) + remedy, editor.program.name
+        )
     result = assemble(editor.program, editor.root)
-    chosen = chosen_slots(result, overrides, placement.added.keys())
+    chosen = chosen_slots(result, overrides, {*placement.added, *later})
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
+    for layer in () if formats.needs_calibration else layers:
+        if (layer, "weight_quant") in chosen and (layer, "input_quant") not in chosen:
+            layer.input_quant = formats.run_time_input(
+                layer, chosen[layer, "weight_quant"][1], _in_loops(result).get(layer)
+            )  # type: ignore[assignment]
+        if isinstance(quantizer := layer.weight_quant, TrackingQuantizer) and not quantizer.has_scale:
+            quantizer.start_from(
+                *quantizer.fit_to(layer.weight_by_output(layer.weight).float())
+            )  # or each call would search
     editor.move_quantizers()
     retired = [(join, "input_quant") for join in placement.loose_joins() if (join, "input_quant") not in chosen]
     added = list(placement.added)
@@ -193,11 +249,11 @@ def _with_quantizers(
             retired += replaced
         elif slot not in chosen:  # the caller has chosen a format for a quantizer that it would replace
             setattr(slot[0], slot[1], None)
-    note_revision(result, added, retired)
     ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
     lacking = _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
     for layer in ours.intersection(lacking):
         layer.bias_quant = None
+    note_revision(result, [*added, *later], retired)
     return result
 
 
@@ -209,7 +265,7 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
 
     def note(layer: Any, args: tuple[Any, ...]) -> None:
         grid = grid_of(args[0] if layer.input_quant is None else layer.input_quant(args[0]))
-        if grid is None or not grid.per_tensor or grid.bits + widths[layer] > _MAX_PRODUCT_BITS:
+        if grid is None or not (grid.per_tensor and grid.is_integer) or grid.bits + widths[layer] > _MAX_PRODUCT_BITS:
             lacking.append(originals[layer])
 
     widths: dict[nn.Module, float] = {}
@@ -217,7 +273,8 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
         quantizer: Any = twin.weight_quant
         is_ours = isinstance(quantizer, RuleQuantizer)
         form = quantizer and (quantizer.form if is_ours else quantizer(twin.weight_by_output(twin.weight)).grid)
-        widths[twin] = math.inf if form is None else form.bits
+        has_groups = getattr(form, "blocks" if is_ours else "block", None) is not None
+        widths[twin] = math.inf if form is None or form.minifloat is not None or has_groups else form.bits
         twin.weight_quant = twin.bias_quant = None
         twin.register_forward_pre_hook(note)
     with provisional_scales(copy, for_all=True):
@@ -225,11 +282,20 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
     return lacking
 
 
+def _recurrent_hint(editor: Editor) -> str:
+    has_any = any(type(layer) in (nn.RNN, nn.GRU, nn.LSTM) for layer in editor.root.modules())
+    return "For recurrent layers, pass `recurrent=True`. " if has_any else ""
+
+
 def _warn_of(editor: Editor) -> None:
     name = editor.program.name
     if names := some_of(editor.left_in_float):
         remedy = "To quantize them, give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
-        warn(f"the weights of {names} stay in float, as no quantized layer can hold them.", remedy, name)
+        warn(
+            f"the weights of {names} stay in float, as no quantized layer can hold them.",
+            _recurrent_hint(editor) + remedy,
+            name,
+        )
     if names := some_of(editor.frozen):
         cause = f"the weights of {names} are computed, as under pruning or `weight_norm`, and are now plain parameters."
         warn(cause, "To keep that constraint in further training, apply it to the result again.", name)

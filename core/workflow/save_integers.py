@@ -75,9 +75,9 @@ class _File:
         if isinstance(value, Tensor):
             self.tensors[key] = value.detach().clone(memory_format=torch.contiguous_format)
             return key
-        if not value.grid.is_integer:
-            cause = f"it is {value.grid.name}, and the file holds only integers times a scale."
-            raise UnsupportedError(cause, "Quantize it with `Int`, `Binary` or `Ternary`.", key)
+        if not value.grid.is_integer and value.grid.minifloat is None:
+            cause = f"it is {value.grid.name}, and the file holds only integers and minifloats times a scale."
+            raise UnsupportedError(cause, "Quantize it with `Int`, `Float`, `Binary` or `Ternary`.", key)
         if value.value.isnan().any():
             raise UnsupportedError("it holds NaN, which has no code.", "Pass an example without NaN.", key)
         grid, codes = value.grid, value.codes()
@@ -85,10 +85,13 @@ class _File:
         if key.endswith(".output") and (codes - value.zero_point).abs().ge(_EXACT_STEPS).any():
             cause = "its codes pass 2**22, where the model's float32 arithmetic can be some steps from the exact sum."
             warn(cause, "Compare with a tolerance there, or use fewer bits.", key)
-        self.add(f"{key}_scale", value.scale)
-        self.add(f"{key}_zero_point", value.zero_point.to(dtype))
+        self.add(f"{key}_scale", grid.compact(value.scale))
+        self.add(f"{key}_zero_point", grid.compact(value.zero_point).to(dtype))
         options = ("kind", "bits", "signed", "min_code", "max_code", "rounding", "shift")
         self.formats[key] = {option: getattr(grid, option) for option in options}
+        later = {"minifloat": grid.minifloat and grid.minifloat._asdict(), "block": grid.block, "dynamic": grid.dynamic}
+        later["overflow"] = None if grid.overflow == "saturate" else grid.overflow
+        self.formats[key] |= {option: value for option, value in later.items() if value is not None}
         return self.add(key, codes.to(dtype))
 
 

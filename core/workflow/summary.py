@@ -1,24 +1,24 @@
 """What each layer of a model holds, and what it costs."""
 
-import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
-import torch
 from torch import Tensor, nn
 
 from core._tables import as_html, as_text
 from core._torch import Conv
 from core.graph.isolation import isolated
+from core.graph.sites.accumulators import accumulator_bits
 from core.graph.sites.preparation import described
 from core.graph.sites.site import Site, layer_tensors
 from core.nn import QuantLayer
+from core.nn.composite import QuantProjection
+from core.nn.recurrence import Recurrence
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
+from core.quant.block_scales import BlockRule
 from core.tensor import Grid, QuantTensor
-from core.tensor.grid import sum_range
 from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import grid_of
 
@@ -29,7 +29,7 @@ _NUMERIC = (5, 6, 7)
 
 @attrs.frozen(kw_only=True)
 class LayerSummary:
-    """One call of a layer.
+    """One call of a layer, or all its calls in a recurrent layer's loop.
 
     Attributes:
         name: The layer's path in the model.
@@ -37,7 +37,8 @@ class LayerSummary:
         input: The format that it computes on, such as `uint4`, `float32`, or `sums` for an accumulator.
         weight: That of its weight, or an empty string.
         output: That of what it hands on.
-        size_bits: Its parameters, each at its own width. A tensor counts only where it is first used.
+        size_bits: Its parameters, each at its own width, and their groups' scales. A tensor counts where it is
+            first used.
         products: Its multiplications by weights, for one sample.
         bit_operations: `products` x the input's width x the weight's.
         accumulator_bits: The signed width that holds its sums, with these weights on the worst input, and with a bias
@@ -61,7 +62,7 @@ class Summary:
 
     Attributes:
         layers: The calls of quantized layers, and of others that have parameters, in order.
-        size_bits: All parameters, also those that no layer holds. Scales and zero points are left out.
+        size_bits: All parameters, also those that no layer holds. Scales and zero points count only for groups.
         float_size_bits: The same in float32.
     """
 
@@ -103,8 +104,18 @@ def summary(model: nn.Module, example: Any = None) -> Summary:
         scales = {id(x) for each in copy.modules() if isinstance(each, Quantizer) for x in each.parameters()}
         uncounted = {id(x): x.numel() for x in copy.parameters() if id(x) not in scales}
         float_size = FLOAT_BITS * sum(uncounted.values())
-        layers = tuple(_row(site, found.inputs.batch_size, uncounted) for site in sites if _is_shown(site))
+        loops = tuple(f"{path}." for path, each in copy.named_modules() if isinstance(each, Recurrence))
+        rows: dict[Any, LayerSummary] = {}
+        for site in filter(_is_shown, sites):
+            key = site.name if site.name.startswith(loops) else site
+            row = _row(site, found.inputs.batch_size, uncounted)
+            rows[key] = _joined(rows[key], row) if key in rows else row
+        layers = tuple(rows.values())
     return Summary(layers, sum(each.size_bits for each in layers) + FLOAT_BITS * sum(uncounted.values()), float_size)
+
+
+def _joined(a: LayerSummary, b: LayerSummary) -> LayerSummary:
+    return attrs.evolve(a, products=a.products + b.products, bit_operations=a.bit_operations + b.bit_operations)
 
 
 def _is_shown(site: Site) -> bool:
@@ -119,8 +130,7 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
     source = site.input_grids[0] if site.input_grids else None
     result = next((user for user in site.users if user.part == "output_quant" and user.name == site.name), site)
     constants = layer_tensors(site)
-    weight, bias = constants.get("weight"), constants.get("bias")
-    by_output = layer._weight(source) if isinstance(layer, WeightedLayer) else weight
+    weight = constants.get("weight")
     products = products_of(site, samples)
     return LayerSummary(
         name=site.name,
@@ -131,7 +141,7 @@ def _row(site: Site, samples: int, uncounted: dict[int, int]) -> LayerSummary:
         size_bits=_size(layer, constants, uncounted),
         products=products,
         bit_operations=products * _bits(source) * _bits(grid_of(weight)),
-        accumulator_bits=_accumulator_bits(site, by_output, bias) if products else None,
+        accumulator_bits=accumulator_bits(site) if products else None,
     )
 
 
@@ -155,12 +165,26 @@ def _size(layer: nn.Module, constants: dict[str, Any], uncounted: dict[int, int]
     """A quantized tensor that is computed, as under pruning, counts in the place of its parameters."""
     size = 0
     for kind, constant in constants.items():
-        if isinstance(constant, QuantTensor):
+        if isinstance(layer, QuantProjection):
+            if uncounted.get(whole := id(layer.whole(kind)), 0) >= constant.numel():
+                uncounted[whole] -= constant.numel()
+                size += _stored_bits(layer, kind, constant)
+        elif isinstance(constant, QuantTensor):
             prefixes = (f"{kind}_", f"parametrizations.{kind}.")
             sources = [x for name, x in layer.named_parameters() if name == kind or name.startswith(prefixes)]
             if sum(uncounted.pop(id(x), 0) for x in sources):
-                size += constant.numel() * constant.bit_width
+                size += _stored_bits(layer, kind, constant)
     return size + FLOAT_BITS * sum(uncounted.pop(id(x), 0) for x in layer.parameters())
+
+
+def _stored_bits(layer: nn.Module, kind: str, constant: Any) -> int:
+    grid, quantizer = grid_of(constant), getattr(layer, f"{kind}_quant", None)
+    size: int = constant.numel() * _bits(grid)
+    if grid is None or grid.block is None:
+        return size
+    groups = getattr(getattr(quantizer, "form", None), "channels", None) or grid.compact(grid.scale).numel()
+    scale_bits = BlockRule.scale_bits if isinstance(getattr(quantizer, "rule", None), BlockRule) else FLOAT_BITS
+    return size + groups * (scale_bits + (0 if grid.zero_point is None else grid.bits))
 
 
 def _input_format(site: Site) -> str:
@@ -178,35 +202,10 @@ def _given_by(site: Site | None, grid: Grid | None) -> str:
 def describe(grid: Grid | None) -> str:
     if grid is None:
         return "float32"
-    return grid.name if grid.per_tensor else f"{grid.name} per channel"
+    if grid.block is not None:
+        return f"{grid.name} in groups" + (f" of {max(grid.block)}" if max(grid.block) > 1 else "")
+    return grid.name if grid.per_tensor else f"{grid.name} per {'token' if grid.dynamic else 'channel'}"
 
 
 def _bits(grid: Grid | None) -> int:
     return FLOAT_BITS if grid is None else grid.bits
-
-
-def _summed_together(layer: Any, steps: Tensor) -> Iterator[Tensor]:
-    """The weights that meet in one sum, by output. In a transposed convolution, the stride deals them out."""
-    if not getattr(layer, "transposed", False):
-        yield steps.flatten(1)
-        return
-    periods = [stride // math.gcd(stride, gap) for stride, gap in zip(layer.stride, layer.dilation, strict=True)]
-    for starts in itertools.product(*map(range, periods)):
-        taps: Any = [slice(start, None, period) for start, period in zip(starts, periods, strict=True)]
-        yield steps[:, :, *taps].flatten(1)
-
-
-def _accumulator_bits(site: Site, weight: Any, bias: Any) -> int | None:
-    """In float64, since the sums of two 32-bit formats pass int64."""
-    source, result = site.input_grids[0], site.output_grid
-    grids = source, grid_of(weight)
-    if source is None or not source.per_tensor or not all(grid is not None and grid.is_integer for grid in grids):
-        return None
-    parts = _summed_together(site.layer, weight.codes().double() - weight.zero_point)
-    sums = torch.stack([end for steps in parts for end in sum_range(steps, *source.step_range)])
-    if isinstance(bias, QuantTensor) and result is not None:  # its step is the finer of the products' and the bias's
-        step = result.scale.flatten().double()
-        sums = sums * (source.scale.reshape(()) * weight.scale.flatten() / step).round()
-        offsets = (bias.codes().double() - bias.zero_point) * (bias.scale.flatten() / step).round()
-        sums = torch.cat([sums, sums + offsets])
-    return max(int(sums.max()), -int(sums.min()) - 1, 0).bit_length() + 1

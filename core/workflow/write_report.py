@@ -107,10 +107,12 @@ def _figure(slot: str, usage: Usage) -> str:
     grid, heights = usage.grid, usage.counts.double().log1p()
     tops = (heights / heights.max().clamp(min=1) * 100).tolist()
     bars = "".join(f"M{index} 100v-{top:.0f}h.9v{top:.0f}z" for index, top in enumerate(tops) if top)
-    clipped = f"{usage.clipped_share:.2%} clipped" if grid.is_uniform else ""
-    step = f", step {float(grid.scale):.3g}" if grid.per_tensor else ""
+    beyond = "wrapped" if grid.overflow == "wrap" else "clipped"
+    clipped = f"{usage.clipped_share:.2%} {beyond}" if grid.is_uniform or grid.minifloat else ""
+    low, high = (-grid.minifloat.largest, grid.minifloat.largest) if grid.minifloat else (grid.min_code, grid.max_code)
+    step = f", {'scale' if grid.minifloat else 'step'} {float(grid.scale):.3g}" if grid.per_tensor else ""
     return (
         f"<figure><figcaption><b>{html.escape(slot)}</b> {describe(grid)}{step}<br>{clipped}"
         f'</figcaption><svg role="img" aria-label="Histogram" viewBox="0 0 {len(tops)} 100" preserveAspectRatio="none">'
-        f'<path d="{bars}"/></svg><small><span>{grid.min_code:,}</span><span>{grid.max_code:,}</span></small></figure>'
+        f'<path d="{bars}"/></svg><small><span>{low:,}</span><span>{high:,}</span></small></figure>'
     )

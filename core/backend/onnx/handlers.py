@@ -113,3 +113,9 @@ class Kernel2dApplHandler(_KernelApplHandler):
     """A mixin with `kernel_shape`, `stride`, `dilation`, `padding` and `window` for two spatial dimensions."""
 
     _dims = 2
+
+
+class Kernel3dApplHandler(_KernelApplHandler):
+    """A mixin with `kernel_shape`, `stride`, `dilation`, `padding` and `window` for three spatial dimensions."""
+
+    _dims = 3

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from core import nn as qnn
+from core.backend.claims import EVERY_GRID
 from core.backend.onnx.handlers import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, global_average_pool, max_pool, torch_pads
 from core.errors import UnsupportedError
@@ -19,9 +20,11 @@ _FIX_SIZES = "Change the layer, or export one file for each size."
 
 
 class PlainHandler(ONNXBaseHandler):
-    """Writes an Add, a Mul, a Concat, or nothing for a dropout. These layers' quantizers are sites of their own."""
+    """Writes an Add, a Mul, a MatMul, a Concat, or nothing for a dropout. Their quantizers are sites of their own."""
 
-    handled_layer = (qnn.QuantEltwiseAdd, qnn.QuantCat, qnn.QuantDropout, QuantProduct)
+    handled_layer = (qnn.QuantEltwiseAdd, qnn.QuantCat, qnn.QuantDropout, QuantProduct, qnn.QuantMatMul)
+    gives_way_for = (qnn.QuantMatMul,)
+    grid_kinds = EVERY_GRID
 
     def prepare_for_export(self, site: Site) -> None:
         pass
@@ -29,6 +32,8 @@ class PlainHandler(ONNXBaseHandler):
     def symbolic_execution(self, x: Any, other: Any = None) -> Any:
         if isinstance(layer := self.site.layer, qnn.QuantCat):
             return torch.cat(list(x), layer.dim if other is None else other)
+        if isinstance(layer, qnn.QuantMatMul):
+            return x @ other
         return x if other is None else x * other if isinstance(layer, QuantProduct) else x + other
 
 
@@ -36,6 +41,7 @@ class MaxPoolHandler(ONNXBaseHandler):
     """Writes a MaxPool with the attributes in `window`. torch's exporter would miscount the windows of `ceil_mode`."""
 
     handled_layer = (qnn.QuantMaxPool1d, qnn.QuantMaxPool2d, nn.MaxPool1d, nn.MaxPool2d)
+    grid_kinds = EVERY_GRID
 
     def prepare_for_export(self, site: Site) -> None:
         self.with_indices = site.layer if site.output_shape is None else None
@@ -71,6 +77,7 @@ class AvgPoolHandler(ONNXBaseHandler):
     """
 
     handled_layer: ClassVar[Any] = (qnn.QuantAdaptiveAvgPool2d, qnn.QuantAvgPool2d, nn.AvgPool2d)
+    grid_kinds = EVERY_GRID
 
     def prepare_for_export(self, site: Site) -> None:
         self.is_global = site.has_free_sizes and getattr(site.operation, "output_size", None) in (1, (1, 1), [1, 1])
@@ -122,6 +129,7 @@ class UpsampleHandler(ONNXBaseHandler):
     """
 
     handled_layer = (qnn.QuantUpsample, nn.Upsample, F.interpolate)
+    grid_kinds = EVERY_GRID
 
     def prepare_for_export(self, site: Site) -> None:
         given: Any = vars(site.layer) if site.layer else named_arguments(F.interpolate, site.args, site.kwargs)

@@ -25,8 +25,8 @@ def conv(
     pads: Ints,
     group: int,
 ) -> Tensor:
-    """ONNX's Conv, in one or two dimensions."""
-    function = F.conv1d if len(kernel_shape) == 1 else F.conv2d
+    """ONNX's Conv, in one to three dimensions."""
+    function = (F.conv1d, F.conv2d, F.conv3d)[len(kernel_shape) - 1]
     return function(F.pad(x, torch_pads(pads)), weight, bias, list(strides), 0, list(dilations), group)
 
 
@@ -43,8 +43,8 @@ def conv_transpose(
     output_padding: Ints,
     group: int,
 ) -> Tensor:
-    """ONNX's ConvTranspose, in one or two dimensions."""
-    function = F.conv_transpose1d if len(kernel_shape) == 1 else F.conv_transpose2d
+    """ONNX's ConvTranspose, in one to three dimensions."""
+    function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(kernel_shape) - 1]
     y = function(x, weight, bias, list(strides), 0, list(output_padding), group, list(dilations))
     return F.pad(y, [-pad for pad in torch_pads(pads)])
 

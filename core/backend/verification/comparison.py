@@ -1,8 +1,9 @@
 """Compares a file's values with the model's, site by site, on equal inputs."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,9 +15,12 @@ from core.graph.recording.execution import Execution, Values, execute, input_nod
 from core.graph.sites.preparation import Prepared
 from core.graph.sites.site import Site, unrounded
 from core.kernels import ROUNDING
+from core.nn.recurrence import Recurrence
 from core.tensor import Grid, QuantTensor
 from core.tensor.grid import snap
 from core.tensor.quant_tensor import exact, grid_of
+
+_DYNAMIC_MARGIN = 0.01  # of a step, by which a value may move because noise has moved its scale
 
 
 @attrs.frozen
@@ -29,6 +33,25 @@ class Difference:
     moved: int = 0  # codes, on a grid coarse enough for one step to matter
     size: int = 0
     fault: str | None = None  # None where float noise explains it all
+
+
+def hidden_states(prepared: Prepared) -> dict[fx.Node, Recurrence]:
+    """The nodes that hold every step's state of a loop."""
+    loops = {node: site.layer for node, site in prepared.sites.items() if isinstance(site.layer, Recurrence)}
+    return {user: layer for node, layer in loops.items() for user in node.users if user.args[1:] == (0,)}
+
+
+@contextlib.contextmanager
+def _guided(prepared: Prepared, observed: Mapping[fx.Node, Tensor]) -> Iterator[None]:
+    """Each step of a loop starts from the file's state, so that a code moved by noise does not spread over time."""
+    loops = hidden_states(prepared)
+    try:
+        for node, layer in loops.items():
+            layer._guide = observed.get(node)
+        yield
+    finally:
+        for layer in loops.values():
+            layer._guide = None
 
 
 def compare(prepared: Prepared, inputs: Sequence[Tensor], observed: Mapping[fx.Node, Tensor]) -> list[Difference]:
@@ -45,7 +68,8 @@ def compare(prepared: Prepared, inputs: Sequence[Tensor], observed: Mapping[fx.N
             rounding.add(node)
         hands_on_noise = site is not None and site.selects and not noisy.isdisjoint(node.all_input_nodes)
         is_noisy = node in rounding or hands_on_noise
-        value, grid = _quantized(site, before), site.output_grid if site and site.quantizes else None
+        value = _quantized(site, before)
+        grid = grid_of(value) if site and site.quantizes else None
         if node not in observed:
             noisy.update([node] if is_noisy and grid is None else [])
             return value
@@ -54,9 +78,11 @@ def compare(prepared: Prepared, inputs: Sequence[Tensor], observed: Mapping[fx.N
         known[node] = observed[node] if grid_of(value) is None else QuantTensor(observed[node], value.grid)
         return known[node]
 
-    for _ in itertools.chain((step(node, known) for node in input_nodes(graph)), execute(graph, inputs, step).steps()):
-        if differences and differences[-1].fault:
-            break
+    steps = itertools.chain((step(node, known) for node in input_nodes(graph)), execute(graph, inputs, step).steps())
+    with _guided(prepared, observed):
+        for _ in steps:
+            if differences and differences[-1].fault:
+                break
     return differences
 
 
@@ -89,6 +115,8 @@ def _slack(prepared: Prepared, last: fx.Node, before: Tensor, known: Values, rou
 def _quantized(site: Site | None, value: Any) -> Any:
     if site is None or not site.quantizes or site.output_grid is None:
         return value
+    if site.output_grid.dynamic is not None:
+        return site.layer.act_quant(exact(value))  # type: ignore[union-attr, operator]
     return QuantTensor(snap(exact(value), site.output_grid), site.output_grid)
 
 
@@ -113,7 +141,7 @@ def _judge(
     theirs, ours, real = map(pick, (found, expected, before))
     gap = (theirs.double() - ours.double()).abs()
     zero_point = None if grid is None or grid.zero_point is None else pick(grid.zero_point)
-    local = grid and attrs.evolve(grid, scale=pick(grid.scale), zero_point=zero_point)
+    local = grid and attrs.evolve(grid, scale=pick(grid.scale), zero_point=zero_point, block=None)
     if local is not None and real.isnan().any():
         return Difference(node, fault="NaN reaches it. The model hands that on, but the file has no code for it.")
 
@@ -151,7 +179,7 @@ def _near_boundary(found: Tensor, before: Tensor, slack: Tensor, grid: Grid) -> 
     wobble = 0.0 if grid.power_of_two else 4 * noise.EPSILON  # scaling by anything else rounds too
     slack = slack + wobble * before.abs().nan_to_num(0.0, 0.0, 0.0)
     low, high = (snap((before + side * slack).to(before.dtype), grid) for side in (-1, 1))
-    margin = wobble * found.abs()
+    margin = wobble * found.abs() if grid.dynamic is None else _DYNAMIC_MARGIN * grid.scale
     allowed = ((found - low).abs() <= margin) | ((found - high).abs() <= margin)
     if grid.is_uniform:  # on a very fine grid, the noise spans several steps
         allowed |= (high - low > 1.5 * grid.scale) & (low < found) & (found < high)

@@ -76,7 +76,7 @@ def _first_grid(prepared: Prepared, node: fx.Node) -> Grid | None:
         site = prepared.sites.get(user)
         if site is not None and site.selects:
             grid = site.output_grid if site.quantizes else _first_grid(prepared, user)
-            if grid is not None:
+            if grid is not None and grid.dynamic is None:
                 return grid
     return None
 
@@ -125,7 +125,9 @@ def _growth(prepared: Prepared) -> float:
     def step(node: fx.Node, values: Values) -> object:
         nonlocal growth
         grid = prepared.sites[node].output_grid if node in first else None
-        largest = float(exact(unrounded(node, values)).abs().max()) if grid and grid.is_uniform else 0.0
+        largest = (
+            float(exact(unrounded(node, values)).abs().max()) if grid and grid.is_uniform and not grid.dynamic else 0.0
+        )
         if grid is not None and 0 < largest < torch.inf:
             growth = max(growth, max(map(abs, grid.step_range)) * float(grid.scale.max()) / largest)
         return evaluate(node, values)

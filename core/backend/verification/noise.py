@@ -45,6 +45,8 @@ def may_round(site: Site, result: Any) -> bool:
 def disturb(value: Any, generator: torch.Generator, sign: int, site: Site | None = None) -> Any:
     """`value` with a few rounding errors' worth of noise. `site` is given for a result, and not for an operand."""
     floor = 2 * EPSILON if site is not None and _is_approximated(site) else 0.0
+    if site is not None and site.inner:  # a loop's state gathers the errors of all its steps
+        floor = 2 * EPSILON * (1 + len(value[0]))
 
     def one(item: Any) -> Any:
         x = exact(item)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from core.backend.report import Problem
-from core.backend.verification.comparison import Difference, compare, differing
+from core.backend.verification.comparison import Difference, compare, differing, hidden_states
 from core.errors import VerificationError
 from core.graph.inputs import Inputs
 from core.graph.isolation import has_own_code, release_memory
@@ -92,7 +92,7 @@ def verify_file(
     description: str,
 ) -> Verification:
     """Compares a file with its model on the given `batches`, then on the first of each of `drawn` that suits it."""
-    quantizers = [node for node, site in prepared.sites.items() if site.quantizes]
+    quantizers = [node for node, site in prepared.sites.items() if site.quantizes] + [*hidden_states(prepared)]
     outputs = output_nodes(prepared.trace.graph)
     copies = [site.layer for site in prepared.sites.values() if site.layer is not None]
     layers = {notes(node).name: LayerMatch() for node in (*quantizers, *outputs)}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from core.graph.inputs import unwrap
 from core.graph.isolation import copy_of
+from core.nn.attention import attention_weights
 
 
 def with_open_attention(model: nn.Module) -> nn.Module:
@@ -27,7 +28,10 @@ def _can_open(layer: nn.Module) -> bool:
 
 
 class OpenAttention(nn.MultiheadAttention):
-    """Each distinct input goes through the whole of `in_proj_weight`, which so stays one parameter."""
+    """Each distinct input goes through the whole of `in_proj_weight`, which so stays one parameter.
+
+    Checkpoints name the layers that `quantize` makes of these calls, so QuantMultiheadAttention cannot take its place.
+    """
 
     def forward(
         self,
@@ -51,11 +55,9 @@ class OpenAttention(nn.MultiheadAttention):
             scores = _masked(scores, by_head)
         if key_padding_mask is not None:
             scores = _masked(scores, key_padding_mask[..., None, None, :])
-        if need_weights or (attn_mask is None and key_padding_mask is None):
-            weights = scores.softmax(-1)
-        else:  # torch then gives zeros, and not NaN, for a query that may see nothing
-            is_blind = scores.amax(-1, keepdim=True) == -math.inf
-            weights = scores.masked_fill(is_blind, 0.0).softmax(-1).masked_fill(is_blind, 0.0)
+        weights = attention_weights(
+            scores, not need_weights and (attn_mask is not None or key_padding_mask is not None)
+        )
         weights = F.dropout(weights, self.dropout, self.training)
         mixed = (weights @ v).transpose(-3, -2).flatten(-2)
         output = self.out_proj(mixed.transpose(0, 1) if is_batched and not self.batch_first else mixed)

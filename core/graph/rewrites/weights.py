@@ -1,5 +1,6 @@
 """Gives each product with a matrix of weights a quantized layer, whether the model calls a layer or a function."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,16 @@ from core.graph.module import Scope
 from core.graph.notes import notes
 from core.graph.rewrites.editor import Editor, called_name, is_activation
 from core.graph.signatures import named_arguments
-from core.nn import QuantConv1d, QuantConv2d, QuantLinear
-from core.nn.conversion import MATRIX_LAYERS, taking_over, transposed_twin, weighted_twin
+from core.nn import QuantConv1d, QuantConv2d, QuantEmbedding, QuantLinear
+from core.nn.conversion import (
+    LATER_LAYERS,
+    MATRIX_LAYERS,
+    composite_twin,
+    embedding_twin,
+    taking_over,
+    transposed_twin,
+    weighted_twin,
+)
 from core.nn.weighted import WeightedLayer
 from core.tensor.nesting import leaves
 
@@ -26,7 +35,7 @@ def convert_weighted(editor: Editor) -> None:
         layer = editor.layer(node)
         if notes(node).only_when:  # it is never deployed
             continue
-        if twin := weighted_twin(layer):
+        if twin := None if isinstance(layer, LATER_LAYERS) else weighted_twin(layer):
             editor.swap(layer, twin)
         elif isinstance(layer, MATRIX_LAYERS) and not isinstance(layer, WeightedLayer):
             editor.left_in_float.append(notes(node).name)
@@ -40,6 +49,43 @@ def convert_weighted(editor: Editor) -> None:
             if any(notes(source).is_parameter for x in matrices for source in _sources(x)):
                 editor.left_in_float.append(notes(node).name)
     editor.prune()
+
+
+def convert_embeddings(editor: Editor) -> None:
+    made: dict[Any, str] = {}
+    for node in list(editor.graph.nodes):
+        if notes(node).only_when:
+            continue
+        if twin := embedding_twin(layer := editor.layer(node)):
+            editor.swap(layer, twin)
+        elif node.target is F.embedding and (given := named_arguments(F.embedding, node.args, node.kwargs)):
+            indices, weight = given.pop("input"), given.pop("weight")
+            table, key = editor.tensor(weight), (weight, repr(given))
+            if isinstance(table, nn.Parameter) and not any(isinstance(x, fx.Node) for x in given.values()):
+                if key not in made:
+                    twin = QuantEmbedding(table.shape[0], table.shape[1], **given, device="meta", weight_quant=None)
+                    twin.weight = table
+                    made[key] = _place(editor, node, twin, weight, None)
+                editor.replace(node, made[key], indices)
+    editor.prune()
+
+
+def convert_later_layers(editor: Editor, takes: Callable[[nn.Module], bool]) -> dict[nn.Module, bool]:
+    """Converts those of `LATER_LAYERS` whose twin it `takes`. Gives each twin, and whether its input is never negative.
+
+    This comes after all else, so that the other quantizers keep their names and places in checkpoints.
+    """
+    twins = {}
+    for node in editor.graph.find_nodes(op="call_module"):
+        layer = editor.layer(node)
+        is_later = isinstance(layer, LATER_LAYERS) and not notes(node).only_when
+        if is_later and (twin := weighted_twin(layer) or composite_twin(layer)) is not None and takes(twin):
+            calls = editor.calls(layer)
+            names = {notes(call).name for call in calls}
+            editor.left_in_float = [name for name in editor.left_in_float if name not in names]
+            twins[twin] = all(notes(call.all_input_nodes[0]).is_unsigned for call in calls)
+            editor.swap(layer, twin)
+    return twins
 
 
 def _convert_call(editor: Editor, node: fx.Node, made: dict[Any, str]) -> bool:
@@ -100,7 +146,7 @@ def _build(function: Any, weight: Any, bias: Any, is_transposed: bool, options: 
     return layer
 
 
-def _place(editor: Editor, node: fx.Node, layer: WeightedLayer, weight: fx.Node, bias: fx.Node | None) -> str:
+def _place(editor: Editor, node: fx.Node, layer: nn.Module, weight: fx.Node, bias: fx.Node | None) -> str:
     """The layer takes the place of the module that holds `weight` and `bias` if it can, and so keeps their names."""
     computed = [each for each in (weight, bias) if each is not None and editor.tensor(each) is None]
     path, _, name = (f"{notes(node).scope}.weight" if weight in computed else str(weight.target)).rpartition(".")
@@ -110,11 +156,12 @@ def _place(editor: Editor, node: fx.Node, layer: WeightedLayer, weight: fx.Node,
     if computed:
         editor.frozen.append(path or notes(node).name)
     owner = editor.root.get_submodule(path)
-    held = [(getattr(owner, part, None), getattr(layer, part)) for part in ("weight", "bias")]
+    held = [(getattr(owner, part, None), getattr(layer, part, None)) for part in ("weight", "bias")]
     if path and name == "weight" and isinstance(owner, Scope) and all(old is None or old is new for old, new in held):
         editor.swap(owner, taking_over(layer, owner, "weight", "bias"))
         return path
-    return editor.add(f"{notes(node).scope}.{'linear' if isinstance(layer, QuantLinear) else 'conv'}", layer)
+    name = "linear" if isinstance(layer, QuantLinear) else "embedding" if isinstance(layer, QuantEmbedding) else "conv"
+    return editor.add(f"{notes(node).scope}.{name}", layer)
 
 
 def _is_spent(editor: Editor, computed: fx.Node, call: fx.Node) -> bool:

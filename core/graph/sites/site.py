@@ -9,14 +9,15 @@ import attrs
 import torch
 from torch import Tensor, fx, nn
 
-from core.graph.inputs import unique
+from core.graph.inputs import Inputs, unique
 from core.graph.notes import notes
 from core.graph.operations import as_layer, hands_on_grid
 from core.graph.recording.execution import Values, arguments, evaluate, execute, input_nodes
-from core.graph.recording.trace import Trace
+from core.graph.recording.trace import Trace, record
 from core.nn import QuantActivation, QuantLayer, WeightedLayer
 from core.nn.activation import ActivationLayer
 from core.nn.kernel import KERNEL
+from core.nn.recurrence import Recurrence
 from core.quant import Quantizer
 from core.quant.arithmetic import Arithmetic
 from core.tensor import Grid, QuantTensor
@@ -33,7 +34,7 @@ class Site:
 
     Attributes:
         name: The layer's path in the model. For a function, the path of the module that calls it, and its name.
-        part: "input_quant" or "output_quant" on such a site, else None.
+        part: "input_quant", "other_quant" or "output_quant" on such a site, else None.
         key: A name that no other site has, for naming things in the file.
         layer: A copy of the layer, in eval mode, or None for a function.
         function: The torch function or unbound Tensor method, or None for a layer.
@@ -53,6 +54,7 @@ class Site:
             a reshape, a max pool or a ReLU. Such a site rounds nothing.
         debug_names: The names under which `enable_debug` records the result.
         has_free_sizes: Whether `input_shapes` change with the export's `dynamic_axes`. Then rely on none of them.
+        inner: For a `Recurrence`, by the name of each linear layer inside, the sites of one call of it, in order.
     """
 
     name: str
@@ -75,6 +77,7 @@ class Site:
     debug_names: tuple[str, ...]
     selects: bool
     has_free_sizes: bool = False
+    inner: dict[str, tuple["Site", ...]] = attrs.field(factory=dict)
     _held: dict[str, Any] | None = attrs.field(default=None, init=False)  # `layer_tensors`, while a handler prepares
 
     @property
@@ -204,12 +207,21 @@ def find_sites(trace: Trace) -> tuple[dict[fx.Node, Site], list[Any]]:
             debug_names=notes(node).marks,
             selects=len(tensors) == 1 and _selects(node, tensors[0], values),
         )
+        if isinstance(layer, Recurrence):
+            site.inner = {part: _inner_sites(f"{name}.{part}", child, keys) for part, child in layer.named_children()}
         for source in node.all_input_nodes:
             if source in sites:
                 sites[source].users += (site,)
         return value
 
     return sites, execute(trace.graph, trace.example.cloned().tensors, describe).outputs()
+
+
+def _inner_sites(path: str, linear: Any, keys: set[str]) -> tuple[Site, ...]:
+    sites = find_sites(record(linear, Inputs.of_example(linear, torch.zeros(2, linear.in_features))))[0].values()
+    for site in sites:
+        site.name, site.key = path, unique(f"{path}.{site.part}" if site.part else path, keys)
+    return tuple(sites)
 
 
 def unrounded(node: fx.Node, values: Values) -> Any:

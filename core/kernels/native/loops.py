@@ -287,6 +287,30 @@ def abs_max_scales(found, max_code, of_zeros, power_of_two):
     return scales
 
 
+@functools.cache
+def bisection_loop(name: str) -> Any:
+    """The search of `quant/accumulators.py`, for the rows that begin in its part. It narrows `fitting` in place."""
+    mode = MODES.index(name)
+
+    def bisect(start, stop, source, width, bias, lower, fitting, limits, halvings):
+        lowest, highest, low, high, reach, margin = limits
+        for row in range(-(-start // width), -(-stop // width)):
+            x, below = _floats(source, row * width, width), lower[row]
+            for _ in range(halvings):
+                scale, positive, negative = np.sqrt(below) * np.sqrt(fitting[row]), 0, 0
+                for i in range(width):
+                    code = np.int32(_within(_rounded(x[i] / scale, mode), f32(lowest), f32(highest)))
+                    positive, negative = positive + max(code, 0), negative + min(code, 0)
+                offset = np.rint(np.float64(bias[row]) / scale * margin)
+                most, least = high * positive + low * negative, low * positive + high * negative
+                if most + max(offset, 0) < reach and least + min(offset, 0) >= -reach:
+                    fitting[row] = scale
+                else:
+                    below = scale
+
+    return _compiled(bisect, f"_{name}")
+
+
 @_compiled
 def signs(start, stop, source, target):
     x, y = _floats(source, start, stop - start), _floats(target, start, stop - start)

@@ -27,3 +27,14 @@ def abs_mean(rows: Tensor) -> Tensor:
     rows = dense(rows)
     totals = sum(spread(loops.abs_sums, rows.numel(), rows.data_ptr(), inner_of(rows, 0, len(rows)), len(rows)))
     return torch.from_numpy(totals / rows.shape[1]).float()
+
+
+def bisect_scales(
+    rows: Tensor, bounds: tuple[Tensor, ...], mode: str, limits: tuple[float, ...], halvings: int
+) -> Tensor:
+    """`bounds` are each row's bias, and the scales between which to search."""
+    rows, (bias, lower, fitting) = rows.contiguous(), (each.numpy(force=True).copy() for each in bounds)
+    spread(
+        loops.bisection_loop(mode), rows.numel(), rows.data_ptr(), rows.shape[1], bias, lower, fitting, limits, halvings
+    )
+    return torch.from_numpy(fitting)

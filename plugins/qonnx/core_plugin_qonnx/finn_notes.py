@@ -53,7 +53,9 @@ def _square_kernel(site: Site) -> int | None:
 
 def on_activation(site: Site, grid: Grid) -> Iterator[str]:
     before = site.producers[0]
-    if grid.kind == "binary":
+    if grid.kind == "float":
+        yield "refuses a minifloat"
+    elif grid.kind == "binary":
         if before is not None and isinstance(before.layer, nn.BatchNorm1d | nn.BatchNorm2d):
             yield "fails on the thresholds of a binary activation whose batch norm has a gain near zero"
     elif grid.shift is not None:
@@ -80,6 +82,8 @@ def on_activation(site: Site, grid: Grid) -> Iterator[str]:
 def on_weights(site: Site, is_padded: bool) -> Iterator[str]:
     if not isinstance(site.weight, QuantTensor):
         return
+    if site.weight.grid.kind == "float":
+        yield "refuses a minifloat"
     if site.weight.grid.zero_point is not None:
         yield "refuses weights with a zero point"
     if is_padded and site.input_grids[0] is not None and site.input_grids[0].kind == "binary":

@@ -15,7 +15,7 @@ from core_plugin_qonnx.recipe import QONNX_RECIPE
 
 
 class QONNXManager(ONNXBaseManager):
-    """QONNX: standard operators on real values, with Quant, BipolarQuant and Trunc nodes between them."""
+    """QONNX: standard operators on real values, with Quant, FloatQuant, BipolarQuant and Trunc nodes between them."""
 
     name = "qonnx"
     executor = f"qonnx {importlib.metadata.version('qonnx')}"

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from core import Grid
-from core_plugin_qonnx.placeholders import batch_norm, bipolar_quant, quant, trunc
+from core_plugin_qonnx.placeholders import batch_norm, bipolar_quant, float_quant, quant, trunc
 
 MODES = {"half_even": "ROUND", "floor": "FLOOR", "ceil": "CEIL", "to_zero": "DOWN", "half_away": "HALF_UP"}
 
@@ -37,6 +37,20 @@ class Quant(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         operands = self.scale, self.zero_point, self.bits
         return quant(x, *operands, signed=self.signed, narrow=self.narrow, rounding_mode=self.mode)
+
+
+class FloatQuant(nn.Module):
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        form = grid.minifloat
+        assert form is not None
+        self.scale, self.bias, self.largest = map(_constant, (grid.scale, form.bias, form.largest))
+        self.exponent_bits, self.mantissa_bits = _constant(form.exponent_bits), _constant(form.mantissa_bits)
+        self.mode = MODES[grid.rounding]
+
+    def forward(self, x: Tensor) -> Tensor:
+        form = self.exponent_bits, self.mantissa_bits, self.bias, self.largest
+        return float_quant(x, self.scale, *form, rounding_mode=self.mode)
 
 
 class BipolarQuant(nn.Module):
@@ -99,8 +113,10 @@ class Stored(nn.Module):
         self.values = _constant(values)
         self.node: nn.Module = nn.Identity()
         if grid is not None:
-            rounded = attrs.evolve(grid, rounding="half_even")
-            self.node = BipolarQuant(grid.scale) if grid.kind == "binary" else Quant(rounded)
+            node = FloatQuant if grid.kind == "float" else Quant
+            self.node = (
+                BipolarQuant(grid.scale) if grid.kind == "binary" else node(attrs.evolve(grid, rounding="half_even"))
+            )
 
     def forward(self) -> Tensor:
         result: Tensor = self.node(self.values)

@@ -36,6 +36,27 @@ def quant(
     return (_ROUNDING[rounding_mode](_clamped(x / scale + zero_point, bits, signed, narrow)) - zero_point) * scale
 
 
+@placeholder(f"{DOMAIN}::FloatQuant")
+def float_quant(
+    x: Tensor,
+    scale: Tensor,
+    exponent_bits: Tensor,
+    mantissa_bits: Tensor,
+    bias: Tensor,
+    largest: Tensor,
+    *,
+    rounding_mode: str,
+    has_inf: int = 0,
+    has_nan: int = 0,
+    has_subnormal: int = 1,
+    saturation: int = 1,
+) -> Tensor:
+    """As this plugin writes it: with subnormal numbers, and saturating."""
+    steps = torch.clamp(x / scale, -largest, largest)
+    step = torch.exp2(torch.maximum(steps.abs().log2().floor(), 1 - bias) - mantissa_bits)
+    return _ROUNDING[rounding_mode](steps / step) * step * scale
+
+
 @placeholder(f"{DOMAIN}::BipolarQuant")
 def bipolar_quant(x: Tensor, scale: Tensor) -> Tensor:
     return binary_sign(x) * scale
@@ -70,4 +91,15 @@ def resize_by(factor: int) -> Callable[..., Tensor]:
     return resize
 
 
-PLACEHOLDERS = (quant, bipolar_quant, trunc, average_pool, batch_norm, conv, conv_transpose, matmul, max_pool)
+PLACEHOLDERS = (
+    quant,
+    float_quant,
+    bipolar_quant,
+    trunc,
+    average_pool,
+    batch_norm,
+    conv,
+    conv_transpose,
+    matmul,
+    max_pool,
+)

@@ -8,14 +8,22 @@ from torch import Tensor, nn
 
 from core import Grid, QuantTensor
 from core.backend import Arithmetic, QuantProduct, Site
-from core.nn import QuantAdaptiveAvgPool2d, QuantAvgPool2d, QuantConv1d, QuantConv2d, QuantEltwiseAdd, QuantLinear
+from core.nn import (
+    QuantAdaptiveAvgPool2d,
+    QuantAvgPool2d,
+    QuantConv1d,
+    QuantConv2d,
+    QuantConv3d,
+    QuantEltwiseAdd,
+    QuantLinear,
+)
 from core_plugin_standard.handlers.kernels import is_transparent
 from core_plugin_standard.storage import stored_zero_point
 
 
 class RuntimeArithmetic(Arithmetic):
     def takes(self, layer: nn.Module, operands: Sequence[QuantTensor], output: Grid | None) -> bool:
-        if any(x.grid.bits > 8 for x in operands):
+        if any(x.grid.bits > 8 or x.grid.block is not None for x in operands):
             return False
         if output is None:
             return isinstance(layer, QuantLinear)
@@ -27,7 +35,7 @@ class RuntimeArithmetic(Arithmetic):
             return not layer.ceil_mode and not layer.divisor_override and operands[0].ndim == 4
         if isinstance(layer, QuantAdaptiveAvgPool2d):
             return operands[0].value.ndim == 4
-        return isinstance(layer, QuantConv1d | QuantConv2d | QuantLinear | QuantProduct)
+        return isinstance(layer, QuantConv1d | QuantConv2d | QuantConv3d | QuantLinear | QuantProduct)
 
     def fuses(self, site: Site) -> bool:
         return is_transparent(site)

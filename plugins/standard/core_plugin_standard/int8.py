@@ -97,6 +97,9 @@ class Int8ConvHandler(_Matrix, matrix.ConvHandler):
 
 
 class Int8LinearHandler(_Matrix, matrix.LinearHandler):
+    def _product(self, site: Site, weight: Any) -> None:
+        """Those are ONNX Runtime's own kernels."""
+
     def symbolic_execution(self, x: Tensor) -> Tensor:
         rows = self.input(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
         y = gemm(rows, self.weight(), None if self.bias is None else self.bias(), transB=1)
@@ -119,6 +122,10 @@ class Int8ScaleBiasHandler(_Floating, floating.ScaleBiasHandler):
     pass
 
 
+class Int8EmbeddingHandler(floating.EmbeddingHandler):
+    pass
+
+
 class Int8Manager(RuntimeManager):
     """Symmetric int8 Q/DQ in standard ONNX, for TensorRT, OpenVINO and other runtimes.
 
@@ -130,7 +137,14 @@ class Int8Manager(RuntimeManager):
     executor = f"ONNX Runtime {onnxruntime.__version__}, node by node"
     handlers = (
         *(Int8ActivationHandler, Int8ConvHandler, Int8ConvTransposeHandler, Int8LinearHandler, Int8ScaleBiasHandler),
-        *(AvgPoolHandler, MaxPoolHandler, PlainHandler, UpsampleHandler, floating.HadamardHandler),
+        *(
+            AvgPoolHandler,
+            MaxPoolHandler,
+            PlainHandler,
+            UpsampleHandler,
+            floating.HadamardHandler,
+            Int8EmbeddingHandler,
+        ),
     )
     onnx_passes = ("eliminate_unused_initializer",)
     recipe = Recipe(activation=Int(8, signed=True))

@@ -14,7 +14,17 @@ from core_plugin_standard.arithmetic import RuntimeArithmetic
 from core_plugin_standard.handlers import HANDLERS
 from core_plugin_standard.recipe import RECIPE
 from core_plugin_standard.runtime import RuntimeManager
-from core_plugin_standard.transforms import DequantizeLate, FenceInexactFusions, MarkKernels, QuantizeEarly, ToQOperator
+from core_plugin_standard.transforms import (
+    AdmitFloat8,
+    DequantizeLate,
+    DropMarks,
+    FenceInexactFusions,
+    MarkKernels,
+    PackWeights,
+    QuantizeEarly,
+    ToQOperator,
+    ToScan,
+)
 
 
 class StdONNXManager(RuntimeManager):
@@ -42,6 +52,7 @@ class StdONNXManager(RuntimeManager):
         super().__init__(**options)
         if form not in ("qdq", "qoperator"):
             raise ConfigError(f"`form` cannot be {form!r}.", "Pass 'qdq' or 'qoperator'.", f"target '{self.name}'")
+        self._marks = DropMarks()
         self._to_qoperator = ToQOperator() if form == "qoperator" else None
         if self._to_qoperator is not None:
             self.onnx_passes = (*self.onnx_passes, self._to_qoperator, "eliminate_unused_initializer")
@@ -49,7 +60,8 @@ class StdONNXManager(RuntimeManager):
     def write(self, lowered: LoweredModel) -> onnx.ModelProto:
         joins = (each.site for each in lowered.handlers if not isinstance(each.site.layer, WeightedLayer))
         mark = MarkKernels({f"{site.key}/output" for site in joins if isinstance(site.arithmetic, RuntimeArithmetic)})
-        passes, self.onnx_passes = self.onnx_passes, (mark, *self.onnx_passes)
+        last = ToScan(), self._marks, PackWeights(), "eliminate_unused_initializer"
+        passes, self.onnx_passes = self.onnx_passes, (mark, AdmitFloat8(), *self.onnx_passes, *last)
         try:
             return super().write(lowered)
         finally:
@@ -57,4 +69,4 @@ class StdONNXManager(RuntimeManager):
 
     def inspect(self, model: onnx.ModelProto, inputs: Sequence[Tensor], keys: Collection[str]) -> Mapping[str, Any]:
         readable = model if self._to_qoperator is None else self._to_qoperator.with_readouts(model)
-        return super().inspect(readable, inputs, keys)
+        return super().inspect(self._marks.with_readouts(readable), inputs, keys)

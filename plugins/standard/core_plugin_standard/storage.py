@@ -11,16 +11,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from core import Grid
-from core_plugin_standard.placeholders import clip, dequantize_linear, quantize_linear
+from core import Grid, QuantTensor, UnsupportedError
+from core_plugin_standard.placeholders import (
+    clip,
+    dequantize_linear,
+    gather,
+    multiply,
+    quantize_linear,
+    subtract,
+    to_float,
+)
 
 INT32 = torch.iinfo(torch.int32)
 PAIR_LIMIT = 128
+GRID_KINDS = ("int", "binary", "float", "grouped", "dynamic")
+_FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
 
 
 def fits_uint8(grid: Grid | None) -> bool:
     """Whether an activation on this grid can be an integer kernel's operand."""
-    return grid is not None and grid.bits <= 8 and grid.per_tensor
+    return grid is not None and grid.is_integer and grid.bits <= 8 and grid.per_tensor
 
 
 def stored_zero_point(grid: Grid) -> Tensor:
@@ -62,6 +72,30 @@ class Codes(nn.Module):
         if self.clips:
             codes = clip(codes, self.low, self.high)
         return dequantize_linear(codes, self.scale, self.zero_point)
+
+
+def float8_type(grid: Grid) -> torch.dtype:
+    if grid.name not in _FLOAT8 or grid.block is not None or grid.dynamic is not None:
+        found = grid.name + (" in groups" if grid.block else " with dynamic scales" if grid.dynamic else "")
+        remedy = "Use `Float('e4m3fn')` or `Int`. The target 'qonnx' takes any minifloat without groups."
+        raise UnsupportedError(f"ONNX Runtime has no Q/DQ for {found}.", remedy)
+    dtype: torch.dtype = getattr(torch, f"float8_{grid.name}")
+    return dtype
+
+
+class Float8(nn.Module):
+    """QuantizeLinear to an 8-bit float, then DequantizeLinear."""
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self.zero_point = nn.Buffer(torch.zeros((), dtype=float8_type(grid)))
+        if not grid.per_tensor or grid.rounding != "half_even":
+            cause = "an activation's Q/DQ in FP8 has one scale, and rounds to the nearest even code."
+            raise UnsupportedError(cause, "Use `per_channel=False` and `rounding='half_even'`.")
+        self.scale = nn.Buffer(grid.scale.detach().reshape(()).clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
 
 
 class Spelled(nn.Module):
@@ -112,25 +146,70 @@ class Floats(nn.Module):
         return self.values
 
 
+class Scaled(nn.Module):
+    """Integers, a Cast and a Mul. ONNX Runtime works those out when it loads the file, but DequantizeLinear each time.
+
+    Given `rows`, it looks those up first, and the table stays in integers.
+    """
+
+    def __init__(self, weight: QuantTensor) -> None:
+        super().__init__()
+        grid = weight.grid
+        dtype = float8_type(grid) if grid.kind == "float" else _narrowest(grid.min_code, grid.max_code)
+        codes = grid.steps(weight.value) if grid.kind == "float" else weight.codes()
+        self.codes = nn.Buffer(codes.to(dtype).contiguous())
+        self.scale = nn.Buffer(grid.compact(grid.scale).detach().clone(memory_format=torch.contiguous_format))
+        self.zero_point = (
+            None if grid.zero_point is None else nn.Buffer(grid.compact(grid.zero_point).to(dtype).contiguous())
+        )
+        self.axis = next((dim - weight.dim() for dim, size in enumerate(grid.block or ()) if size > 1), None)
+        if grid.block is not None and self.axis is not None:
+            self.groups = nn.Buffer(torch.arange(weight.shape[self.axis], dtype=torch.int32) // grid.block[self.axis])
+
+    def forward(self, rows: Tensor | None = None) -> Tensor:
+        def of_rows(x: Tensor) -> Tensor:
+            return x if rows is None or x.dim() < 2 or len(x) != len(self.codes) else gather(x, rows, axis=0)
+
+        def spread(x: Tensor) -> Tensor:
+            return of_rows(x) if self.axis is None else gather(of_rows(x), self.groups, axis=self.axis)
+
+        steps = to_float(of_rows(self.codes))
+        steps = steps if self.zero_point is None else subtract(steps, to_float(spread(self.zero_point)))
+        return multiply(steps, spread(self.scale))
+
+
+Stored = Constant | Floats | Scaled
+
+
+def _narrowest(low: int, high: int) -> torch.dtype:
+    types = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
+    return next(dtype for dtype in types if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
+
+
+def is_by_output(grid: Grid, weight: Tensor, axis: int = 0) -> bool:
+    """Whether it has one scale, or one for each entry along `axis`."""
+    shape = tuple(size if dim == axis else 1 for dim, size in enumerate(weight.shape))
+    return grid.per_tensor or (grid.block is None and grid.scale.shape == shape)
+
+
 def _largest_pair(steps: Tensor) -> int:
     """The kernels read each output's weights in the order (kernel, input channel)."""
     rows = steps.movedim(1, -1).flatten(1)
     return int(F.pad(rows, (0, rows.shape[1] % 2)).view(len(rows), -1, 2).sum(2).abs().max())
 
 
-def stored_weight(
-    weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0, pairs: bool = False
-) -> Constant | Floats:
+def stored_weight(weight: Tensor, grid: Grid, allow_bytes: bool, axis: int = 0, pairs: bool = False) -> Stored:
     """The narrowest safe form.
 
     Without `allow_bytes` it is none that ONNX Runtime would make an integer kernel of. `pairs` says whether the layer's
     kernel adds its products in pairs.
     """
     steps = grid.steps(weight)
-    low, high = int(steps.min()), int(steps.max())
-    by_output = grid.per_tensor or grid.scale.shape == tuple(
-        size if dim == axis else 1 for dim, size in enumerate(weight.shape)
-    )
+    low, high, by_output = int(steps.min()), int(steps.max()), is_by_output(grid, weight, axis)
+    if grid.kind == "float" and by_output:
+        return Constant(steps, grid.scale, 0, float8_type(grid), axis)
+    if grid.kind == "float" or grid.block is not None:
+        return Scaled(QuantTensor(steps.float() * grid.scale, grid))
     if not by_output or low < INT32.min or high > INT32.max:
         return Floats(steps.float() * grid.scale)
     if grid.bits > 8 or not allow_bytes:

@@ -6,5 +6,11 @@ from core_plugin_qonnx.handlers.activation import ActivationHandler
 
 HANDLERS = (
     *(ActivationHandler, pooling.QONNXAvgPoolHandler, pooling.QONNXMaxPoolHandler, PlainHandler, UpsampleHandler),
-    *(matrix.ConvHandler, matrix.LinearHandler, matrix.HadamardHandler, matrix.ScaleBiasHandler),
+    *(
+        matrix.ConvHandler,
+        matrix.LinearHandler,
+        matrix.HadamardHandler,
+        matrix.ScaleBiasHandler,
+        matrix.EmbeddingHandler,
+    ),
 )

@@ -4,18 +4,19 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from core import Grid
+from core import Grid, UnsupportedError
 from core.backend import Site
 from core.backend.onnx import ONNXBaseHandler
 from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh
 from core_plugin_qonnx import finn_notes
-from core_plugin_qonnx.nodes import BipolarQuant, Mul, Quant, Trunc, plain_grid, rounding_nodes
+from core_plugin_qonnx.nodes import BipolarQuant, FloatQuant, Mul, Quant, Trunc, plain_grid, rounding_nodes
 
 ACTIVATIONS = (QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh)
 
 
 class ActivationHandler(ONNXBaseHandler):
     handled_layer = ACTIVATIONS
+    grid_kinds = ("int", "binary", "float")
 
     def prepare_for_export(self, site: Site) -> None:
         assert isinstance(site.layer, ACTIVATIONS)
@@ -33,6 +34,14 @@ class ActivationHandler(ONNXBaseHandler):
 def _nodes(site: Site, grid: Grid) -> list[nn.Module]:
     if grid.kind == "binary":  # FINN refuses any other scale in the node itself
         return [BipolarQuant(torch.ones(())), *([Mul(grid.scale)] if (grid.scale != 1).any() else [])]
+    if grid.kind == "float":
+        if (
+            grid.rounding != "half_even"
+        ):  # it takes the exponent from a rounded logarithm, which only this mode forgives
+            raise UnsupportedError(
+                f"FloatQuant cannot round '{grid.rounding}' exactly.", "Use the rounding 'half_even'."
+            )
+        return [FloatQuant(grid)]
     if grid.shift is not None:
         count = finn_notes.pooled_count(site, grid) or 1
         node = Trunc(grid, count)

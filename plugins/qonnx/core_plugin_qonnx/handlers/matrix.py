@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from core import Grid, QuantTensor
 from core import nn as qnn
 from core.backend import Site
-from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, Kernel3dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, conv_transpose, matmul, torch_pads
 from core_plugin_qonnx import finn_notes
 from core_plugin_qonnx.nodes import Mul, Stored
@@ -37,6 +37,7 @@ class LinearHandler(ONNXBaseHandler):
     """MatMul and Add, for torch's own layer too: qonnx's tools fail on a Gemm without a bias."""
 
     handled_layer = (qnn.QuantLinear, nn.Linear)
+    grid_kinds = ("int", "binary", "float")
 
     def prepare_for_export(self, site: Site) -> None:
         self.weight, self.bias = _stored(site.weight, _transposed), _stored(site.bias, torch.flatten)
@@ -55,7 +56,11 @@ class ConvHandler(ONNXBaseHandler):
         nn.Conv2d,
         qnn.QuantConvTranspose1d,
         qnn.QuantConvTranspose2d,
+        qnn.QuantConv3d,
+        qnn.QuantConvTranspose3d,
     )
+    gives_way_for = (qnn.QuantConv3d, qnn.QuantConvTranspose3d)
+    grid_kinds = ("int", "binary", "float")
 
     def prepare_for_export(self, site: Site) -> None:
         layer: Any = site.layer
@@ -76,6 +81,7 @@ class ConvHandler(ONNXBaseHandler):
 
 class ScaleBiasHandler(ONNXBaseHandler):
     handled_layer = qnn.QuantScaleBias
+    grid_kinds = ("int", "binary", "float")
 
     def prepare_for_export(self, site: Site) -> None:
         shape = (-1, *[1] * (len(site.input_shapes[0]) - 2))
@@ -86,8 +92,24 @@ class ScaleBiasHandler(ONNXBaseHandler):
         return y if self.bias is None else y + self.bias()
 
 
+class EmbeddingHandler(ONNXBaseHandler):
+    handled_layer = qnn.QuantEmbedding
+    gives_way_for = (qnn.QuantEmbedding,)
+    grid_kinds = ("int", "binary", "float")
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, qnn.QuantEmbedding)
+        if site.layer.max_norm is not None:
+            self.error("its `max_norm` changes the table at each call.", "Renormalize the rows, and set it to None.")
+        self.weight = _stored(site.weight)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        return F.embedding(x, self.weight())
+
+
 class HadamardHandler(ONNXBaseHandler):
     handled_layer = qnn.HadamardClassifier
+    grid_kinds = ("int", "binary", "float")
 
     def prepare_for_export(self, site: Site) -> None:
         assert isinstance(site.layer, qnn.HadamardClassifier)
@@ -101,8 +123,7 @@ class HadamardHandler(ONNXBaseHandler):
 
 
 def conv_window(site: Site) -> dict[str, Any]:
-    is_1d = isinstance(site.layer, nn.Conv1d | nn.ConvTranspose1d)
-    return (Kernel1dApplHandler if is_1d else Kernel2dApplHandler).window(site)
+    return (Kernel1dApplHandler, Kernel2dApplHandler, Kernel3dApplHandler)[site.weight.dim() - 3].window(site)
 
 
 def _transposed(constant: Tensor) -> Tensor:

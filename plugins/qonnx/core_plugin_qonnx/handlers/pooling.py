@@ -9,6 +9,8 @@ from core_plugin_qonnx.placeholders import average_pool
 
 
 class QONNXMaxPoolHandler(MaxPoolHandler):
+    grid_kinds = ("int", "binary", "float")
+
     def prepare_for_export(self, site: Site) -> None:
         super().prepare_for_export(site)
         if set(self.window.get("dilations", [])) == {1}:  # qonnx's channels-last pool knows no such attribute
@@ -19,6 +21,7 @@ class QONNXAvgPoolHandler(AvgPoolHandler):
     """AveragePool, never ReduceMean, for torch's adaptive pool too."""
 
     handled_layer = (*AvgPoolHandler.handled_layer, nn.AdaptiveAvgPool2d)
+    grid_kinds = ("int", "binary", "float")
 
     def prepare_for_export(self, site: Site) -> None:
         super().prepare_for_export(site)

@@ -13,12 +13,30 @@ from core.nn import QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, Qu
 from core_plugin_qonnx.hls4ml.refusals import APPROXIMATED, NO_CLIP
 from core_plugin_qonnx.nodes import Add, Quant, plain_grid, rounding_nodes
 
+_WIDE_BITS = 32  # of the cast that rounds before a wrap-around
+
+
+class Wrap(nn.Module):
+    """Drops the high bits of rounded values. A Quant always saturates, so it subtracts those bits."""
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        low, high = attrs.evolve(grid, overflow="saturate").step_range
+        turns = Grid(scale=grid.scale * 2.0**grid.bits, bits=max(_WIDE_BITS + 1 - grid.bits, 2), rounding="floor")
+        self.high_bits = nn.Sequential(*([Add(grid.scale * -low)] if low else []), Quant(turns))
+        self.cast = Quant(plain_grid(grid.scale, low, high))
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.cast(x - self.high_bits(x))
+        return result
+
 
 class ActivationHandler(ONNXBaseHandler):
     handled_layer = (
         *(QuantActivation, QuantHardTanh, QuantIdentity, QuantReLU, QuantSigmoid, QuantTanh),
         *(nn.LeakyReLU, nn.ReLU, *torch_functions("leaky_relu relu")),
     )
+    grid_kinds = ("int", "binary", "wrapping")
 
     def prepare_for_export(self, site: Site) -> None:
         function = site.operation
@@ -35,15 +53,20 @@ class ActivationHandler(ONNXBaseHandler):
         if grid.rounding not in ("half_even", "half_up", "floor"):
             cause = f"hls4ml cannot round '{grid.rounding}'."
             raise UnsupportedError(cause, "Use the rounding 'half_even', 'half_up' or 'floor'.")
+        if grid.overflow == "wrap" and not grid.power_of_two:
+            raise UnsupportedError("it wraps around on a scale that no `ap_fixed` has.", "Use `power_of_two=True`.")
         if not grid.power_of_two:
             message = "its scale is no power of two, so hls4ml spends multipliers on it, and may differ by float noise."
             self.warn(message, "Use `power_of_two=True`.")
         zero_point = None if grid.zero_point is None else grid.zero_point.reshape(())
         grid = attrs.evolve(grid, scale=grid.scale.detach().reshape(()), zero_point=zero_point)
+        wrap = [Wrap(grid)] if grid.overflow == "wrap" else []
+        grid = Grid(scale=grid.scale, bits=_WIDE_BITS, rounding=grid.rounding) if wrap else grid
         low, high = grid.step_range
         if isinstance(function, nn.Hardtanh):  # rounding keeps order, so the clip can follow it
             low, high = grid.steps(torch.tensor([function.min_val, function.max_val]).float()).tolist()
         self.nodes.extend(_sign(grid.scale, low, high) if grid.kind == "binary" else _integers(grid, low, high))
+        self.nodes.extend(wrap)
 
     def symbolic_execution(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         result: Tensor = self.nodes(x)

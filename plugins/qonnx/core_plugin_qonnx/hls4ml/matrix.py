@@ -51,6 +51,7 @@ class _MatrixHandler(ONNXBaseHandler):
 
 class LinearHandler(_MatrixHandler):
     handled_layer = (QuantLinear, nn.Linear)
+    grid_kinds = ("int", "binary", "wrapping")
 
     def prepare_for_export(self, site: Site) -> None:
         require_rank(site, 2, remedy="Flatten its input to 2 dimensions, or use a convolution with `kernel_size=1`.")
@@ -67,6 +68,7 @@ class ConvHandler(_MatrixHandler):
     """hls4ml ignores dilation, and has no groups but depthwise ones. Zeros in the weights stand in for both."""
 
     handled_layer = (QuantConv1d, QuantConv2d, nn.Conv1d, nn.Conv2d)
+    grid_kinds = ("int", "binary", "wrapping")
 
     def prepare_for_export(self, site: Site) -> None:
         layer = site.layer

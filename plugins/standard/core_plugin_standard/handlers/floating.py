@@ -6,11 +6,19 @@ import torch
 from torch import Tensor
 
 from core.backend import Site
-from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx import ONNXBaseHandler
 from core.backend.onnx.ops import conv_transpose
-from core.nn import HadamardClassifier, QuantConvTranspose1d, QuantConvTranspose2d, QuantScaleBias
-from core_plugin_standard.placeholders import gemm
-from core_plugin_standard.storage import Constant, Floats, stored_weight
+from core.nn import (
+    HadamardClassifier,
+    QuantConvTranspose1d,
+    QuantConvTranspose2d,
+    QuantConvTranspose3d,
+    QuantEmbedding,
+    QuantScaleBias,
+)
+from core_plugin_standard.handlers.matrix import GEOMETRIES
+from core_plugin_standard.placeholders import gather, gemm
+from core_plugin_standard.storage import GRID_KINDS, Constant, Floats, Scaled, stored_weight
 
 
 class _FloatHandler(ONNXBaseHandler):
@@ -23,11 +31,13 @@ class _FloatHandler(ONNXBaseHandler):
 
 
 class ConvTransposeHandler(_FloatHandler):
-    handled_layer = (QuantConvTranspose1d, QuantConvTranspose2d)
+    handled_layer = (QuantConvTranspose1d, QuantConvTranspose2d, QuantConvTranspose3d)
+    gives_way_for = (QuantConvTranspose3d,)
+    grid_kinds = GRID_KINDS
 
     def prepare_for_export(self, site: Site) -> None:
         assert isinstance(site.layer, self.handled_layer)
-        geometry = Kernel1dApplHandler if isinstance(site.layer, QuantConvTranspose1d) else Kernel2dApplHandler
+        geometry = GEOMETRIES[site.weight.dim() - 3]
         self.window, self.group = geometry.window(site), site.layer.groups
         self._store(site, axis=0 if site.layer.weight.shape[1] == 1 else 1)
         self._warn_of_float()
@@ -45,6 +55,7 @@ class ConvTransposeHandler(_FloatHandler):
 
 class ScaleBiasHandler(_FloatHandler):
     handled_layer = QuantScaleBias
+    grid_kinds = GRID_KINDS
 
     def prepare_for_export(self, site: Site) -> None:
         self._store(site, axis=0)
@@ -55,8 +66,28 @@ class ScaleBiasHandler(_FloatHandler):
         return y if self.bias is None else y + self.bias().reshape(shape)
 
 
+class EmbeddingHandler(ONNXBaseHandler):
+    """Only the rows that it looks up become floats."""
+
+    handled_layer = QuantEmbedding
+    gives_way_for = (QuantEmbedding,)
+    grid_kinds = GRID_KINDS
+
+    def prepare_for_export(self, site: Site) -> None:
+        assert isinstance(site.layer, QuantEmbedding)
+        if site.layer.max_norm is not None:
+            self.error("its `max_norm` changes the table at each call.", "Renormalize the rows, and set it to None.")
+        if site.layer.weight_quant is not None and not site.weight.grid.is_integer:
+            self.error(f"ONNX Runtime looks up no rows of {site.weight.grid.name}.", "Use `Int(8, per_channel=True)`.")
+        self.table = Floats(site.layer.weight) if site.layer.weight_quant is None else Scaled(site.weight)
+
+    def symbolic_execution(self, x: Tensor) -> Tensor:
+        return self.table(x) if isinstance(self.table, Scaled) else gather(self.table(), x, axis=0)  # type: ignore[no-any-return]
+
+
 class HadamardHandler(ONNXBaseHandler):
     handled_layer = HadamardClassifier
+    grid_kinds = GRID_KINDS
 
     def prepare_for_export(self, site: Site) -> None:
         assert isinstance(site.layer, HadamardClassifier)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from core.backend import Site, torch_functions
-from core_plugin_standard.storage import Constant, Floats
+from core_plugin_standard.storage import Constant, Stored
 
 Reason = tuple[str, str]
 
@@ -19,6 +19,11 @@ def input_reason(site: Site) -> Reason | None:
     if grid is None:
         origin = "" if producer is None else f", from `{producer.key}`,"
         return f"its input{origin} lies on no grid", "Give it `input_quant=Int(8)`."
+    if grid.kind == "float":
+        return "ONNX Runtime has no FP8 kernel for the CPU", "Accept that, or use `Int(8)`."
+    if grid.dynamic is not None:
+        remedy = "On a linear layer, use `input_quant=Int(8, dynamic=True)`, with the `group_size` of its weights."
+        return "no kernel takes its input's dynamic scales", remedy
     if grid.bits > 8:
         return f"its input has {grid.bits} bits", "Quantize the input to 8 bits or fewer, with `input_quant=Int(8)`."
     if not grid.per_tensor:
@@ -26,8 +31,8 @@ def input_reason(site: Site) -> Reason | None:
     return None
 
 
-def weight_reason(weight: Constant | Floats, needs_one_zero_point: bool) -> Reason | None:
-    if isinstance(weight, Floats) or weight.codes.dtype == torch.int32:
+def weight_reason(weight: Stored, needs_one_zero_point: bool) -> Reason | None:
+    if not isinstance(weight, Constant) or weight.codes.dtype not in (torch.int8, torch.uint8):
         return "its weights are not 8-bit integers with a scale for each output", "Use `Int` with 8 bits or fewer."
     if needs_one_zero_point and len(weight.zero_point.unique()) > 1:
         return "its weights' zero points differ between channels", "Use `symmetric=True`, or 7 bits or fewer."

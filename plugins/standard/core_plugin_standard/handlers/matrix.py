@@ -2,20 +2,35 @@
 
 from typing import Any
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from core import Grid
+from core import Grid, QuantTensor
 from core.backend import Site, sum_range
-from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, ONNXBaseHandler
+from core.backend.onnx import Kernel1dApplHandler, Kernel2dApplHandler, Kernel3dApplHandler, ONNXBaseHandler
 from core.backend.onnx.ops import conv, torch_pads
-from core.nn import QuantConv1d, QuantConv2d, QuantLinear
+from core.nn import QuantConv1d, QuantConv2d, QuantConv3d, QuantLinear
+from core_plugin_standard import dynamic, nbits
 from core_plugin_standard.handlers.kernels import Reason, input_reason, output_reason, weight_reason
 from core_plugin_standard.placeholders import gemm
-from core_plugin_standard.storage import INT32, Codes, Constant, Floats, fits_uint8, stored_weight
+from core_plugin_standard.storage import (
+    GRID_KINDS,
+    INT32,
+    Codes,
+    Constant,
+    Floats,
+    Scaled,
+    Stored,
+    fits_uint8,
+    stored_weight,
+)
 
-Layer = QuantConv1d | QuantConv2d | QuantLinear
+Layer = QuantConv1d | QuantConv2d | QuantConv3d | QuantLinear
+
+GEOMETRIES = (Kernel1dApplHandler, Kernel2dApplHandler, Kernel3dApplHandler)
+_NARROW_BITS, _LEAST_INPUTS = 4, 32  # without groups, MatMulNBits saves memory only within these
 
 _FLOAT_BIAS = ("its bias is not an integer on the accumulator's grid", "Set `bias_quant=IntBias()`, or `bias=False`.")
 _OVERFLOW = ("its sums could overflow 32 bits", "Use fewer bits for the weights or the input, or split the layer.")
@@ -27,7 +42,7 @@ _UNSIGNED = (
 
 
 class _MatrixHandler(ONNXBaseHandler):
-    weight: Constant | Floats
+    weight: Stored
     bias: Constant | Floats | None
 
     def _store(self, site: Site, layer: Layer, reshapes_input: bool) -> list[Reason | None]:
@@ -46,6 +61,9 @@ class _MatrixHandler(ONNXBaseHandler):
         weight_grid = site.weight.grid
         inputs, outputs, groups, _ = layer.weight_layout
         is_depthwise = inputs == outputs == groups  # its kernel widens each product
+        if weight_grid.is_integer and (grid is None or grid.dynamic is not None):
+            self.weight = Scaled(site.weight)
+            return [input_reason(site)]
         self.weight = stored_weight(layer.weight, weight_grid, allow_bytes=True, pairs=not is_depthwise)
         is_conv = not isinstance(layer, QuantLinear)
         reasons = [input_reason(site), weight_reason(self.weight, needs_one_zero_point=is_conv)]
@@ -78,15 +96,56 @@ def _bias_codes(bias: Any, grid: Grid, scale: Tensor) -> Tensor | None:
 
 
 class LinearHandler(_MatrixHandler):
-    """Writes Gemm: a MatMul with quantized weights becomes MatMulNBits, which rounds its input to 8 bits unasked."""
+    """Writes a kernel by name, or else Gemm: the runtime would round the input of a MatMul with quantized weights."""
 
     handled_layer = QuantLinear
+    grid_kinds = GRID_KINDS
+    product: nn.Module
 
     def prepare_for_export(self, site: Site) -> None:
         assert isinstance(site.layer, QuantLinear)
-        self._warn_of(self._store(site, site.layer, reshapes_input=len(site.input_shapes[0]) != 2))
+        product = self._product(site, site.weight) if isinstance(site.weight, QuantTensor) else None
+        if product is None:
+            self._warn_of(self._store(site, site.layer, reshapes_input=len(site.input_shapes[0]) != 2))
+        else:
+            self.product, self.bias = product, None if site.bias is None else Floats(site.bias.data)
+
+    def _product(self, site: Site, weight: QuantTensor) -> nn.Module | None:
+        """The kernel for dynamic scales or packed weights. One that rounds its input takes it unrounded."""
+        grid, producer, block = site.input_grids[0], site.producers[0], nbits.block_for(weight)
+        if block is None:
+            return None
+        groups = weight.grid.block
+        if grid is not None and producer is not None and producer.quantizes and dynamic.is_plain(grid):
+            shape, size = site.input_shapes[0], grid.block and grid.block[-1]
+            if not size and groups is None and dynamic.token_start(grid, shape) == len(shape) - 1:
+                return self._by_token(site, grid)
+            fits = size in nbits.BLOCKS and grid.name == "int8" and (groups is None or groups[-1] % size == 0)
+            if size and fits and nbits.rounds_as_stated(nbits.container_bits(weight.grid), size):
+                self.takes_encoded = True
+                return nbits.NBitsProduct(weight, size, rounds_input=True)
+        is_narrow = weight.bit_width <= _NARROW_BITS and weight.shape[1] >= _LEAST_INPUTS
+        if groups is None and (fits_uint8(grid) or not is_narrow):
+            return None
+        remedy = f"Give it `input_quant=Int(8, dynamic=True, group_size={block})`, for the integer kernel."
+        self.warn("its weights stay packed, but it multiplies in float, which is slow for a few rows.", remedy)
+        return nbits.NBitsProduct(weight, block, rounds_input=False)
+
+    def _by_token(self, site: Site, grid: Grid) -> nn.Module | None:
+        stored = stored_weight(
+            site.weight.value, attrs.evolve(site.weight.grid, rounding="half_even"), True, pairs=True
+        )
+        low, high = sum_range(stored.codes, 0, 255)  # type: ignore[arg-type]
+        if not isinstance(stored, Constant) or (high - low).max() > INT32.max:
+            return None
+        if stored.codes.dtype == torch.uint8:
+            self.warn(*_UNSIGNED)
+        self.takes_encoded = True
+        return dynamic.TokenProduct(grid, stored)
 
     def symbolic_execution(self, x: Tensor) -> Tensor:
+        if "product" in self._modules:
+            return self.product(x) if self.bias is None else self.product(x) + self.bias()  # type: ignore[no-any-return]
         rows = self.input(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
         if isinstance(self.bias, Floats):  # added afterwards, so that the product can still be an integer kernel
             y: Tensor = gemm(rows, self.weight(), transB=1) + self.bias()
@@ -96,11 +155,13 @@ class LinearHandler(_MatrixHandler):
 
 
 class ConvHandler(_MatrixHandler):
-    handled_layer = (QuantConv1d, QuantConv2d)
+    handled_layer = (QuantConv1d, QuantConv2d, QuantConv3d)
+    gives_way_for = (QuantConv3d,)
+    grid_kinds = GRID_KINDS
 
     def prepare_for_export(self, site: Site) -> None:
-        layer, geometry = site.layer, Kernel1dApplHandler if site.is_a(QuantConv1d) else Kernel2dApplHandler
-        assert isinstance(layer, QuantConv1d | QuantConv2d)
+        layer, geometry = site.layer, GEOMETRIES[site.weight.dim() - 3]
+        assert isinstance(layer, QuantConv1d | QuantConv2d | QuantConv3d)
         self.mode, self.pads = layer.padding_mode, geometry.padding(layer)
         self.attributes: dict[str, Any] = {
             "kernel_shape": geometry.kernel_shape(layer),

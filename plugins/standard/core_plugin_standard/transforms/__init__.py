@@ -2,8 +2,22 @@
 
 from core_plugin_standard.transforms.dequantize_late import DequantizeLate
 from core_plugin_standard.transforms.fences import FenceInexactFusions
+from core_plugin_standard.transforms.float8 import AdmitFloat8
+from core_plugin_standard.transforms.marks import DropMarks
+from core_plugin_standard.transforms.packing import PackWeights
 from core_plugin_standard.transforms.patterns import MarkKernels
 from core_plugin_standard.transforms.qoperator import ToQOperator
 from core_plugin_standard.transforms.quantize_early import QuantizeEarly
+from core_plugin_standard.transforms.scan import ToScan
 
-__all__ = ["DequantizeLate", "FenceInexactFusions", "MarkKernels", "QuantizeEarly", "ToQOperator"]
+__all__ = [
+    "AdmitFloat8",
+    "DequantizeLate",
+    "DropMarks",
+    "FenceInexactFusions",
+    "MarkKernels",
+    "PackWeights",
+    "QuantizeEarly",
+    "ToQOperator",
+    "ToScan",
+]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from core_plugin_standard.transforms.graph import add_node, constant, source
+from core_plugin_standard.transforms.graph import add_node, constant, operand, source
 from core_plugin_standard.transforms.patterns import (
     CLAMPS,
     DQ,
@@ -51,10 +51,17 @@ def _origin(node: ir.Node, index: int = 0) -> ir.Node | None:
 def _merged_into(node: ir.Node) -> ir.Node | None:
     """The product with float weights into which ONNX Runtime may fold this batch norm or arithmetic with constants."""
     if node.op_type in _PRODUCTS:
-        return node if constant(node, 1) is not None else None
+        return node if _is_folded(operand(node, 1)) else None
     varying = [index for index in range(len(node.inputs)) if constant(node, index) is None]
     above = _origin(node, varying[0]) if node.op_type in _FOLDED and len(varying) == 1 else None
     return None if above is None else _merged_into(above)
+
+
+def _is_folded(value: ir.Value | None) -> bool:
+    """Whether the runtime works it out when it loads the file."""
+    if value is None or (node := value.producer()) is None:
+        return value is None or value.const_value is not None
+    return node.op_type in ("Cast", "Gather", "Sub", "Mul") and all(map(_is_folded, node.inputs))
 
 
 def _fuses_inexactly(quantize: ir.Node) -> bool:

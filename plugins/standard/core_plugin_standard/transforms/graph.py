@@ -26,10 +26,10 @@ def only_reader(node: ir.Node) -> ir.Node | None:
     return uses[0].node if len(uses) == 1 and uses[0].idx == 0 and not is_output else None
 
 
-def add_constant(beside: ir.Node, name: str, array: Any) -> ir.Value:
+def add_constant(beside: ir.Node, name: str, array: Any, stem: str | None = None) -> ir.Value:
     graph = beside.graph
     assert isinstance(graph, ir.Graph)
-    name = f"{beside.name}.{name}"
+    name = f"{stem or beside.name}.{name}"
     while name in graph.initializers:
         name += "_"
     tensor = ir.tensor(np.array(array, order="C"), name=name)
@@ -38,8 +38,10 @@ def add_constant(beside: ir.Node, name: str, array: Any) -> ir.Value:
     return value
 
 
-def add_node(before: ir.Node, op_type: str, inputs: list[ir.Value | None], **attributes: Any) -> ir.Value:
-    node = ir.node(op_type, inputs, attributes, name=f"{before.name}.{op_type}")
+def add_node(
+    before: ir.Node, op_type: str, inputs: list[ir.Value | None], stem: str | None = None, /, **attributes: Any
+) -> ir.Value:
+    node = ir.node(op_type, inputs, attributes, name=f"{stem or before.name}.{op_type}")
     node.outputs[0].name = f"{node.name}.result"
     before.prepend(node)
     return node.outputs[0]

@@ -26,7 +26,7 @@ def _move(quantize: ir.Node) -> bool:
             break
         chain.append(above)
     scale, zero_point = constant(quantize, 1), constant(quantize, 2)
-    if not chain or above is None or scale is None or zero_point is None:
+    if not chain or above is None or scale is None or zero_point is None or zero_point.dtype != np.uint8:
         return False
     if above.op_type not in ("Conv", "Gemm") and not is_kernel(above):
         return False
