@@ -50,8 +50,9 @@ class Recipe:
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
             and all readers of a quantized tensor get the quantized values.
         run_time_input: Where there are no calibrated activations, gives the spec for a layer's input, or None. It gets
-            the layer, its weight's spec and the caller's `act_bits`. That is None for weights alone: the answer is
-            then how the target rounds inputs unasked. Without it, `dynamic=True` means a scale for each token.
+            the layer, its weight's spec, the caller's `act_bits`, and how many layers with weights read that input.
+            `act_bits` is None for weights alone: the answer is then how the target rounds inputs unasked. Without
+            this function, `dynamic=True` means a scale for each token.
     """
 
     weight: Int = attrs.field(default=Int(8, per_channel=True))
@@ -69,7 +70,7 @@ class Recipe:
     float_joins: bool = False
     integer_joins: bool = False
     integer_only: bool = False
-    run_time_input: Callable[[nn.Module, Spec, int | LearnedBits | None], Spec | None] | None = None
+    run_time_input: Callable[[nn.Module, Spec, int | LearnedBits | None, int], Spec | None] | None = None
 
     def __attrs_post_init__(self) -> None:
         for option, value in attrs.asdict(self, recurse=False).items():

@@ -1,6 +1,6 @@
 """The spec of each tensor, from a target's recipe and the options of `quantize`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 from torch import nn
@@ -16,6 +16,13 @@ Bits = int | LearnedBits
 
 _MIN_GAIN_BITS = 8
 _NO_CLIPPING_BITS = 4  # from here up, a search for a group's scale gains little over its extremes
+
+
+class Place(NamedTuple):
+    """Where a layer with weights stands: how many such layers read its input, and its name in a `Recurrence`."""
+
+    readers: int = 1
+    in_loop: str | None = None
 
 
 def _plain(bits: Any) -> Any:
@@ -84,14 +91,10 @@ class Formats:
         size = self.group_size if is_narrow else None
         return Int(bits, per_channel=True, symmetric=not is_narrow, power_of_two=power_of_two, group_size=size)
 
-    def run_time_input(self, layer: WeightedLayer, weight: Any, in_loop: str | None) -> Spec | None:
-        """`weight` is what the layer's `weight_quant` was given, and `in_loop` its name in a `Recurrence`."""
-        if not isinstance(weight, Spec) or in_loop == "projection":
+    def run_time_input(self, layer: WeightedLayer, weight: Any, place: Place) -> Spec | None:
+        """`weight` is what the layer's `weight_quant` was given."""
+        if not isinstance(weight, Spec) or place.in_loop == "projection":
             return None
-        spec = (
-            None
-            if self.recipe.run_time_input is None or in_loop
-            else self.recipe.run_time_input(layer, weight, self.act_bits)
-        )
-        is_needed = self.recipe.run_time_input is None or self.accumulator_bits is not None or in_loop
-        return Int(self.act_bits, dynamic=True) if is_needed and self.act_bits is not None else spec
+        if self.recipe.run_time_input is None or self.accumulator_bits is not None or place.in_loop:
+            return None if self.act_bits is None else Int(self.act_bits, dynamic=True)
+        return self.recipe.run_time_input(layer, weight, self.act_bits, place.readers)

@@ -1,7 +1,7 @@
 """Quantizes a float model for a target."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -10,7 +10,6 @@ from torch import fx, nn
 from core._options import require, strict_keywords
 from core.backend import BaseManager
 from core.backend.pipeline import Pipeline
-from core.backend.registry import Registry
 from core.backend.report import Report, raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.inputs import Inputs, unwrap
@@ -21,25 +20,22 @@ from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
 from core.graph.rewrites.folding import convert_batch_norms, fold_batch_norms
 from core.graph.rewrites.functional import convert_functions
-from core.graph.rewrites.joins import JoinPlacement
-from core.graph.rewrites.placement import Placement
-from core.graph.rewrites.weights import convert_embeddings, convert_later_layers, convert_weighted
+from core.graph.rewrites.weights import convert_embeddings, convert_weighted
 from core.graph.sites.examples import remember_inputs
 from core.graph.trainable.capture import checked_program, skeleton_copy
 from core.graph.trainable.codegen import assemble
 from core.graph.trainable.program import Program
 from core.nn import HadamardClassifier, QuantEmbedding, QuantLayer, QuantScaleBias
-from core.nn.conversion import tie_of
-from core.nn.layer import Quant, slots_of
-from core.nn.recurrence import Recurrence
+from core.nn.layer import Quant
 from core.nn.weighted import WeightedLayer
 from core.quant import LearnedBits, Quantizer, Recipe
 from core.quant.provisional import provisional_scales
-from core.quant.quantizers import BiasQuantizer, RuleQuantizer, TrackingQuantizer
+from core.quant.quantizers import BiasQuantizer, RuleQuantizer
 from core.tensor.quant_tensor import grid_of
+from core.workflow.filling import Filling, twins_taken, weighted_layers
 from core.workflow.float_share import warn_of_float_share
 from core.workflow.formats import Formats
-from core.workflow.overrides import Slot, assign, chosen_slots
+from core.workflow.overrides import assign, chosen_slots
 from core.workflow.targets import manager_for
 
 # Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
@@ -120,9 +116,8 @@ def quantize(
         if embedding_bits is not None:
             convert_embeddings(editor)
         release_memory()
-        result = _with_quantizers(
-            editor, formats, _takes(manager, recurrent), {} if overrides is None else overrides, example
-        )
+        filling = Filling(editor, formats, twins_taken(manager, recurrent))
+        result = _with_quantizers(editor, filling, {} if overrides is None else overrides, example)
         remember_inputs(result, Inputs.of_example(result, example))
     if editor.program.eval_only:
         result.eval()
@@ -170,58 +165,8 @@ def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[
     return norms
 
 
-def _takes(manager: type[BaseManager], recurrent: bool) -> Callable[[nn.Module], bool]:
-    """Whether a twin of `LATER_LAYERS` may stand in. If not, the target can still keep or handle the float layer."""
-    handled = Registry(manager).handled_classes
-
-    def takes(twin: nn.Module) -> bool:
-        if isinstance(twin, WeightedLayer):
-            return any(issubclass(cls, QuantLayer) and isinstance(twin, cls) for cls in handled)
-        return recurrent if isinstance(twin, nn.RNNBase) else nn.MultiheadAttention not in handled
-
-    return takes
-
-
-def _weighted(module: nn.Module) -> list[WeightedLayer]:
-    return [layer for layer in module.modules() if isinstance(layer, WeightedLayer)]
-
-
-def _in_loops(model: nn.Module) -> dict[nn.Module, str]:
-    """The linear layers inside a recurrent layer's loop, with their names there."""
-    loops = [each for each in model.modules() if isinstance(each, Recurrence)]
-    return {layer: name for loop in loops for name, layer in loop.named_children()}
-
-
-def _place(editor: Editor, formats: Formats, takes: Callable[[nn.Module], bool]) -> tuple[Placement, list[Slot]]:
-    """Fills the slots. Gives the placement, and the slots of the layers that the first release left in float."""
-    recipe, bits = formats.recipe, formats.act_bits or 8
-    placement = (JoinPlacement if recipe.integer_joins else Placement)(editor, recipe, bits)
-    if formats.needs_calibration:
-        placement.place()
-    twins, in_loops = convert_later_layers(editor, takes), _in_loops(editor.root)
-    for twin, is_unsigned in twins.items() if formats.needs_calibration else ():
-        for layer in (each for each in _weighted(twin) if in_loops.get(each) != "projection"):
-            layer.input_quant = recipe.activation_spec(bits, signed=not (is_unsigned and layer is twin))  # type: ignore[assignment]
-            if isinstance(layer, recipe.quantize_results_of):
-                layer.output_quant = recipe.activation_spec(bits, signed=True)  # type: ignore[assignment]
-    shared: dict[Any, Quant] = {}  # tied weights stay equal when quantized
-    for layer in editor.root.modules():
-        if isinstance(layer, QuantEmbedding):
-            layer.weight_quant = formats.embedding()  # type: ignore[assignment]
-        elif isinstance(layer, WeightedLayer):
-            layer.weight_quant = shared.get(tie_of(layer), formats.weight(layer))  # type: ignore[assignment]
-            layer.bias_quant = None if layer.bias is None or layer in in_loops else formats.bias()  # type: ignore[assignment]
-            shared[tie_of(layer)] = layer.weight_quant
-            if not formats.needs_calibration:
-                layer.input_quant = formats.run_time_input(layer, formats.weight(layer), in_loops.get(layer))  # type: ignore[assignment]
-    return placement, [(layer, slot) for twin in twins for layer in _weighted(twin) for slot in slots_of(layer)]
-
-
-def _with_quantizers(
-    editor: Editor, formats: Formats, takes: Callable[[nn.Module], bool], overrides: Any, example: Any
-) -> fx.GraphModule:
-    placement, later = _place(editor, formats, takes)
-    layers = _weighted(editor.root)
+def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: Any) -> fx.GraphModule:
+    placement, later, layers = filling.placement, filling.later, weighted_layers(editor.root)
     if not layers and not any(isinstance(layer, QuantEmbedding) for layer in editor.root.modules()):
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
         remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
@@ -232,15 +177,7 @@ def _with_quantizers(
     chosen = chosen_slots(result, overrides, {*placement.added, *later})
     for slot, (name, quant) in chosen.items():
         assign(slot, name, quant, slot in placement.unsigned)
-    for layer in () if formats.needs_calibration else layers:
-        if (layer, "weight_quant") in chosen and (layer, "input_quant") not in chosen:
-            layer.input_quant = formats.run_time_input(
-                layer, chosen[layer, "weight_quant"][1], _in_loops(result).get(layer)
-            )  # type: ignore[assignment]
-        if isinstance(quantizer := layer.weight_quant, TrackingQuantizer) and not quantizer.has_scale:
-            quantizer.start_from(
-                *quantizer.fit_to(layer.weight_by_output(layer.weight).float())
-            )  # or each call would search
+    filling.finish(chosen)
     editor.move_quantizers()
     retired = [(join, "input_quant") for join in placement.loose_joins() if (join, "input_quant") not in chosen]
     added = list(placement.added)

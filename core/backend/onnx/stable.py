@@ -1,6 +1,7 @@
 """Writes the operators that torch's exporter translates into something else than torch computes.
 
-Its forms overflow for large inputs, or give NaN where torch gives 0. Those here agree with torch on all inputs.
+Its forms overflow for large inputs, or give NaN where torch gives 0. Those here agree with torch on all inputs. GELU
+and attention are also in the order that runtimes recognize, and fuse.
 """
 
 import math
@@ -47,23 +48,44 @@ def _binary_cross_entropy(
     return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
 
 
+def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return input * (torch.erf(input / math.sqrt(2)) + 1.0) * 0.5
+    return input * 0.5 * (torch.tanh((input + input**3.0 * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+
+
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """A query that may see no key gives zeros."""
-    if query.dim() == 3 and not kwargs.get("enable_gqa"):  # the exporter needs a dimension for the heads
-        return _attention(query[None], key[None], value[None], attn_mask, *args, **kwargs)[0]
+    if enable_gqa and query.shape[-3] != key.shape[-3]:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
     if attn_mask is None:
-        return F.scaled_dot_product_attention(query, key, value, None, *args, **kwargs)
+        return _weights(scores, dropout_p) @ value
     if attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf)
     is_blind = attn_mask.amax(-1, keepdim=True) == -math.inf
-    mixed = F.scaled_dot_product_attention(query, key, value, attn_mask.masked_fill(is_blind, 0.0), *args, **kwargs)
-    return mixed.masked_fill(is_blind, 0.0)
+    return _weights(scores + attn_mask.masked_fill(is_blind, 0.0), dropout_p) @ value * torch.where(is_blind, 0.0, 1.0)
+
+
+def _weights(scores: Tensor, dropout: float) -> Tensor:
+    return F.dropout(scores.softmax(-1), dropout) if dropout else scores.softmax(-1)
 
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "binary_cross_entropy_with_logits": _binary_cross_entropy,
+    "gelu": _gelu,
     "logsigmoid": _logsigmoid,
     "logaddexp": _logaddexp,
     "logaddexp2": _logaddexp2,

@@ -19,7 +19,9 @@ def model_line() -> str:
     frame = _model_frame()
     if frame is None:
         return "unknown line"
-    return traced_origin().get("line") or f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+    file = Path(frame.f_code.co_filename).name
+    file = "the traced model" if file.startswith("<eval_with_key>") else file  # each copy's has another number
+    return traced_origin().get("line") or f"{file}, line {frame.f_lineno}"
 
 
 def failing_line(error: BaseException) -> str:

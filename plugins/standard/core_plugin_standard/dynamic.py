@@ -6,7 +6,17 @@ from torch import Tensor, nn
 
 from core import Grid, UnsupportedError
 from core.backend import placeholder
-from core_plugin_standard.placeholders import MARKS, integer_matmul, largest_of_row, magnitude, maximum, quantize_linear
+from core_plugin_standard.placeholders import (
+    MARKS,
+    as_rows,
+    gemm,
+    integer_matmul,
+    largest_of_row,
+    magnitude,
+    maximum,
+    quantize_linear,
+    to_float,
+)
 from core_plugin_standard.storage import Constant
 
 _LEAST_SCALE = 2.0**-60
@@ -20,7 +30,9 @@ def unrounded(x: Tensor) -> Tensor:
 
 def is_plain(grid: Grid) -> bool:
     """Whether it is a dynamic grid that an integer kernel can take."""
-    return grid.dynamic == "AbsMax" and grid.zero_point is None and grid.bits <= 8
+    if grid.zero_point is not None:
+        return grid.dynamic == "MinMax" and (grid.min_code, grid.max_code) == (0, 255) and grid.block is None
+    return grid.dynamic == "AbsMax" and grid.bits <= 8
 
 
 def token_start(grid: Grid, shape: torch.Size) -> int:
@@ -82,3 +94,22 @@ class TokenProduct(nn.Module):
         scale = maximum(largest_of_row(magnitude(x), self.axis) / self.high, self.least)
         codes = quantize_linear(x / scale, self.one, self.zero)
         return integer_matmul(codes, self.codes, self.one, self.scale, self.zero, self.weight_zero) * scale
+
+
+class ShiftedTokenProduct(TokenProduct):
+    """The same with a zero point for each row. The kernel takes only one, so a Gemm subtracts their share."""
+
+    def __init__(self, grid: Grid, weight: Constant) -> None:
+        super().__init__(grid, weight)
+        sums = weight.codes.double().sum(1) - weight.zero_point.double() * weight.codes.shape[1]
+        self.shares = nn.Buffer((-sums * weight.scale).float()[None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = as_rows(x)
+        below, above = -rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=255 * _LEAST_SCALE)
+        scale = above / self.high + below / self.high
+        zero_point = quantize_linear(below, scale, axis=0)
+        codes = quantize_linear(rows, scale, zero_point, axis=0)
+        sums = integer_matmul(codes, self.codes, self.one, self.scale, self.zero, self.weight_zero)
+        y = gemm(to_float(zero_point)[:, None], self.shares, sums, transB=0) * scale[:, None]
+        return y.reshape(*x.shape[:-1], y.shape[-1])

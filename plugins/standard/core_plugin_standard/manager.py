@@ -19,6 +19,7 @@ from core_plugin_standard.transforms import (
     DequantizeLate,
     DropMarks,
     FenceInexactFusions,
+    KeepNormsApart,
     MarkKernels,
     PackWeights,
     QuantizeEarly,
@@ -43,6 +44,7 @@ class StdONNXManager(RuntimeManager):
         QuantizeEarly(),
         DequantizeLate(),
         FenceInexactFusions(),
+        KeepNormsApart(),
         "eliminate_unused_initializer",
     )
     recipe = RECIPE

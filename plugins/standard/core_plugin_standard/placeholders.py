@@ -13,7 +13,10 @@ MARKS = "core_plugin_standard"
 
 
 @placeholder("QuantizeLinear")
-def quantize_linear(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+def quantize_linear(x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int | None = None) -> Tensor:
+    zero_point = scale.new_zeros(scale.shape, dtype=torch.uint8) if zero_point is None else zero_point
+    if axis is not None:
+        scale, zero_point = (each.view(-1, *[1] * (x.dim() - 1 - axis)) for each in (scale, zero_point))
     if zero_point.is_floating_point():
         largest = torch.finfo(zero_point.dtype).max
         return (x / scale).clamp(-largest, largest).to(zero_point.dtype)
@@ -66,6 +69,11 @@ def largest_of_row(x: Tensor, last_axis: Tensor) -> Tensor:
     return x.amax(-1, keepdim=True)
 
 
+@placeholder("Flatten")
+def as_rows(x: Tensor, *, axis: int = -1) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
 @placeholder("Mul")
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     return a * b
@@ -86,5 +94,5 @@ def integer_matmul(
 
 PLACEHOLDERS = (
     *(quantize_linear, dequantize_linear, clip, maximum, conv, conv_transpose, gemm, max_pool),
-    *(to_float, gather, magnitude, largest_of_row, multiply, subtract, integer_matmul),
+    *(as_rows, to_float, gather, magnitude, largest_of_row, multiply, subtract, integer_matmul),
 )

@@ -16,17 +16,19 @@ from core_plugin_standard.nbits import BLOCKS, USUAL_BLOCK
 from core_plugin_standard.storage import PAIR_LIMIT
 
 
-def _run_time_input(layer: nn.Module, weight: Any, bits: Any) -> Int | None:
-    """MatMulNBits rounds each block of its input to 8 bits. The kernel for dynamic convolutions is slower than float."""
-    if not isinstance(layer, nn.Linear) or not isinstance(weight, Int):
-        return Int(bits, dynamic=True) if isinstance(layer, nn.Linear) and bits is not None else None
-    is_narrow = isinstance(weight.bits, int) and weight.bits <= 4
-    if weight.group_size is None and (bits is not None or not is_narrow):
-        return None if bits is None else Int(bits, dynamic=True)
-    block = math.gcd(weight.group_size or USUAL_BLOCK, USUAL_BLOCK)
-    if bits is None and block not in BLOCKS:
+def _run_time_input(layer: nn.Module, weight: Any, bits: Any, readers: int) -> Int | None:
+    """MatMulNBits rounds each block of its input to 8 bits. The kernel for dynamic convolutions is slower than float.
+
+    A zero point for each token cuts the error, but takes ten more nodes. So it goes where layers share those.
+    """
+    if not isinstance(layer, nn.Linear):
         return None
-    return Int(bits or 8, dynamic=True, group_size=block if block in BLOCKS else None)
+    is_narrow = isinstance(weight, Int) and isinstance(weight.bits, int) and weight.bits <= 4
+    size = weight.group_size if isinstance(weight, Int) else None
+    block = math.gcd(size or USUAL_BLOCK, USUAL_BLOCK)
+    if block in BLOCKS and (size is not None or (is_narrow and bits is None)):
+        return Int(bits or 8, dynamic=True, group_size=block)
+    return None if bits is None else Int(bits, dynamic=True, symmetric=readers == 1 or bits != 8)
 
 
 RECIPE = Recipe(

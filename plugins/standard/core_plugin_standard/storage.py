@@ -154,28 +154,30 @@ class Scaled(nn.Module):
 
     def __init__(self, weight: QuantTensor) -> None:
         super().__init__()
-        grid = weight.grid
+        grid, self.size = weight.grid, max(weight.grid.block or (1,))
         dtype = float8_type(grid) if grid.kind == "float" else _narrowest(grid.min_code, grid.max_code)
         codes = grid.steps(weight.value) if grid.kind == "float" else weight.codes()
-        self.codes = nn.Buffer(codes.to(dtype).contiguous())
-        self.scale = nn.Buffer(grid.compact(grid.scale).detach().clone(memory_format=torch.contiguous_format))
-        self.zero_point = (
-            None if grid.zero_point is None else nn.Buffer(grid.compact(grid.zero_point).to(dtype).contiguous())
-        )
-        self.axis = next((dim - weight.dim() for dim, size in enumerate(grid.block or ()) if size > 1), None)
-        if grid.block is not None and self.axis is not None:
-            self.groups = nn.Buffer(torch.arange(weight.shape[self.axis], dtype=torch.int32) // grid.block[self.axis])
+        scale, zero_point = (grid.compact(x.detach()) for x in (weight.scale, weight.zero_point))
+        if grid.block is not None and self.size > 1:  # each group becomes a dimension of its own, at its full size
+            axis = grid.block.index(self.size)
+            self.axis, self.length = axis - weight.dim(), weight.shape[axis]
+            filling = codes.index_select(axis, torch.full((-self.length % self.size,), self.length - 1))
+            codes = torch.cat([codes, filling], axis).unflatten(axis, (-1, self.size))
+            scale, zero_point = scale.unsqueeze(axis + 1), zero_point.unsqueeze(axis + 1)
+        self.codes, self.scale = nn.Buffer(codes.to(dtype).contiguous()), nn.Buffer(scale.contiguous().clone())
+        self.zero_point = None if grid.zero_point is None else nn.Buffer(zero_point.to(dtype).contiguous())
 
     def forward(self, rows: Tensor | None = None) -> Tensor:
         def of_rows(x: Tensor) -> Tensor:
             return x if rows is None or x.dim() < 2 or len(x) != len(self.codes) else gather(x, rows, axis=0)
 
-        def spread(x: Tensor) -> Tensor:
-            return of_rows(x) if self.axis is None else gather(of_rows(x), self.groups, axis=self.axis)
-
         steps = to_float(of_rows(self.codes))
-        steps = steps if self.zero_point is None else subtract(steps, to_float(spread(self.zero_point)))
-        return multiply(steps, spread(self.scale))
+        steps = steps if self.zero_point is None else subtract(steps, to_float(of_rows(self.zero_point)))
+        values = multiply(steps, of_rows(self.scale))
+        if self.size == 1:
+            return values
+        values = values.flatten(self.axis - 1, self.axis)
+        return values.narrow(self.axis, 0, self.length) if self.length % self.size else values
 
 
 Stored = Constant | Floats | Scaled

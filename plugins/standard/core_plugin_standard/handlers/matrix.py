@@ -141,7 +141,7 @@ class LinearHandler(_MatrixHandler):
         if stored.codes.dtype == torch.uint8:
             self.warn(*_UNSIGNED)
         self.takes_encoded = True
-        return dynamic.TokenProduct(grid, stored)
+        return (dynamic.TokenProduct if grid.zero_point is None else dynamic.ShiftedTokenProduct)(grid, stored)
 
     def symbolic_execution(self, x: Tensor) -> Tensor:
         if "product" in self._modules:

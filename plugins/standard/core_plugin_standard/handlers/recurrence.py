@@ -36,11 +36,12 @@ class RecurrenceHandler(ONNXBaseHandler):
     def prepare_for_export(self, site: Site) -> None:
         """Only the hidden state can be read from a Scan, so no other rounding inside it could be verified."""
         for name, sites in site.inner.items():
-            for each in (each for each in sites if each.quantizes and each.output_grid is not None):
+            for each in (each for each in sites if each.quantizes):
                 if name != "hidden" or each.part != "input_quant":
                     self.error("inside the loop, only the hidden state can be quantized.", "Set it to None.", each)
-                elif each.output_grid.dynamic and each.output_grid.block:  # type: ignore[union-attr]
-                    self.error("inside the loop, dynamic scales cannot have groups.", "Leave out `group_size`.", each)
+                elif (grid := each.output_grid) and grid.dynamic and (grid.block or grid.zero_point is not None):
+                    cause = "inside the loop, a dynamic scale can have neither groups nor a zero point."
+                    self.error(cause, "Use `Int(8, dynamic=True)`.", each)
 
     def symbolic_execution(self, gates: Tensor, h: Tensor | None = None, c: Tensor | None = None) -> tuple[Tensor, ...]:
         layer = self.site.layer

@@ -1,7 +1,7 @@
 """Graph passes that make ONNX Runtime fuse what it computes exactly, and nothing else."""
 
 from core_plugin_standard.transforms.dequantize_late import DequantizeLate
-from core_plugin_standard.transforms.fences import FenceInexactFusions
+from core_plugin_standard.transforms.fences import FenceInexactFusions, KeepNormsApart
 from core_plugin_standard.transforms.float8 import AdmitFloat8
 from core_plugin_standard.transforms.marks import DropMarks
 from core_plugin_standard.transforms.packing import PackWeights
@@ -15,6 +15,7 @@ __all__ = [
     "DequantizeLate",
     "DropMarks",
     "FenceInexactFusions",
+    "KeepNormsApart",
     "MarkKernels",
     "PackWeights",
     "QuantizeEarly",

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime from fusing what it would compute differently."""
+"""Keeps ONNX Runtime from fusing what it would compute differently, or more slowly."""
 
 import math
 
@@ -43,6 +43,17 @@ class FenceInexactFusions(ir.passes.InPlacePass):
         return ir.passes.PassResult(model, modified=bool(places))
 
 
+class KeepNormsApart(ir.passes.InPlacePass):
+    """Writes the Add before a LayerNormalization as a Sum. Fused as SkipLayerNormalization, they take 6 times as long."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        sums = [source(node) for node in model.graph if node.op_type == "LayerNormalization"]
+        adds = [node for node in sums if node is not None and node.op_type == "Add"]
+        for node in adds:
+            node.op_type = "Sum"
+        return ir.passes.PassResult(model, modified=bool(adds))
+
+
 def _origin(node: ir.Node, index: int = 0) -> ir.Node | None:
     above = source(node, index)
     return _origin(above) if above is not None and above.op_type in _SEEN_THROUGH else above
@@ -61,7 +72,7 @@ def _is_folded(value: ir.Value | None) -> bool:
     """Whether the runtime works it out when it loads the file."""
     if value is None or (node := value.producer()) is None:
         return value is None or value.const_value is not None
-    return node.op_type in ("Cast", "Gather", "Sub", "Mul") and all(map(_is_folded, node.inputs))
+    return node.op_type in ("Cast", "Sub", "Mul", "Reshape", "Concat", "Slice") and all(map(_is_folded, node.inputs))
 
 
 def _fuses_inexactly(quantize: ir.Node) -> bool:
