@@ -28,6 +28,7 @@ NAMES = {
     "no_function_modes": "torch._C:DisableTorchFunction",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "untraced": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
 }

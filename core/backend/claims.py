@@ -7,7 +7,7 @@ from core.tensor import Grid
 from core.tensor.quant_tensor import grid_of
 
 # For a handler that computes on real values, and reads no grid.
-EVERY_GRID = ("int", "binary", "float", "grouped", "dynamic", "wrapping")
+EVERY_GRID: tuple[str, ...] = ("int", "binary", "float", "grouped", "dynamic", "wrapping")
 _OTHER_TARGET = ", or choose another target."
 # What each claim beside a kind is about, and how to do without it.
 _FEATURES = {

@@ -18,7 +18,7 @@ from core.tensor.quant_tensor import exact
 
 
 @strict_options
-class QuantEmbedding(QuantLayer, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(QuantLayer, nn.Embedding):
     """`nn.Embedding` with a quantized table. `per_channel` gives each row a scale, and groups run along a row."""
 
     quantizer_slots: ClassVar[tuple[str, ...]] = ("weight_quant", "output_quant")

@@ -38,9 +38,6 @@ class Recurrence(nn.Module):
         self, gates: Tensor, h: Any = None, c: Any = None, sizes: Sequence[int] | None = None
     ) -> tuple[Tensor, ...]:
         """With `sizes`, the gates and the hidden states are packed: each step has that many of the first samples."""
-        if gates.is_meta and sizes is None:  # a trial of a large size, whose steps would take long
-            states = self.first_states(gates, gates.shape[1], h, c)
-            return states[0].expand(gates.shape[0], -1, -1), *states
         dtype, gates = gates.dtype, gates.to(wide_dtype(gates.dtype))
         steps, count = (gates.unbind(0), gates.shape[1]) if sizes is None else (gates.split(list(sizes)), sizes[0])
         states = self.first_states(gates, count, h, c)

@@ -16,7 +16,7 @@ from core.nn.recurrence import Recurrence
 from core.nn.weighted import INT8
 
 
-class _QuantRecurrent(CompositeLayer, nn.RNNBase):  # type: ignore[misc]
+class _QuantRecurrent(CompositeLayer, nn.RNNBase):
     """Each layer and direction is a linear layer over all steps, such as `input_l0`, and a loop, such as `cell_l0`."""
 
     def _quantize(self, arguments: dict[str, Any]) -> None:
@@ -97,7 +97,7 @@ class _QuantRecurrent(CompositeLayer, nn.RNNBase):  # type: ignore[misc]
 
 
 @strict_options
-class QuantRNN(_QuantRecurrent, nn.RNN):  # type: ignore[misc]
+class QuantRNN(_QuantRecurrent, nn.RNN):
     """`nn.RNN` with quantized products, as for `QuantLSTM`."""
 
     def __init__(
@@ -124,7 +124,7 @@ class QuantRNN(_QuantRecurrent, nn.RNN):  # type: ignore[misc]
 
 
 @strict_options
-class QuantGRU(_QuantRecurrent, nn.GRU):  # type: ignore[misc]
+class QuantGRU(_QuantRecurrent, nn.GRU):
     """`nn.GRU` with quantized products, as for `QuantLSTM`."""
 
     def __init__(
@@ -150,7 +150,7 @@ class QuantGRU(_QuantRecurrent, nn.GRU):  # type: ignore[misc]
 
 
 @strict_options
-class QuantLSTM(_QuantRecurrent, nn.LSTM):  # type: ignore[misc]
+class QuantLSTM(_QuantRecurrent, nn.LSTM):
     """`nn.LSTM`, whose products are the linear layers `input_l0`, `cell_l0.hidden` and so on. The gates stay float.
 
     Args:

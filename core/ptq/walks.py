@@ -84,7 +84,7 @@ def _evaluate(originals: Mapping[int, Tensor] | None, node: fx.Node, values: Val
 def _as_it_was(layer: nn.Module, originals: Mapping[int, Tensor]) -> nn.Module:
     layer = bare(layer)
     for members in (layer._parameters, layer._buffers):
-        members.update({name: originals[id(x)] for name, x in members.items() if id(x) in originals})  # type: ignore[arg-type]
+        members.update({name: originals[id(x)] for name, x in members.items() if id(x) in originals})  # type: ignore[misc]
     if isinstance(layer, QuantProjection):
         layer.borrow_from(_as_it_was(layer.owner, originals))
     return layer

@@ -83,7 +83,7 @@ class _Problem:
         quantizer.start_from(*quantizer.fit_to_rows(rows, counts if quantizer.seeks_least_error else None))
         is_limited = quantizer.form.accumulator_bits is not None
         if is_limited:  # from the scale at which the nearest codes fit
-            quantizer.start_from(self._layer._weight(self._input_grid).scale.flatten(), quantizer.scale)
+            quantizer.start_from(self._layer._weight(self._input_grid).scale.flatten(), quantizer.scale)  # type: ignore[union-attr]
         elif not (self._is_small and self._is_well_sampled) or quantizer.form.blocks is not None:
             return
         start, costs = quantizer.scale.clone(), []

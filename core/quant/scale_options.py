@@ -34,7 +34,7 @@ def check_scale(spec: Any, symmetric: bool) -> None:
         exact = all(math.frexp(value)[0] == 0.5 for value in rule.values)
         require(exact, spec, "scale", rule, "a power of two, or `power_of_two=False`")
     if fixed := _fixed_part(rule):
-        is_several = spec.per_channel or getattr(spec, "group_size", None)
+        is_several = spec.per_channel or getattr(spec, "group_size", None) is not None
         require(len(fixed.values) == 1 or is_several, spec, "scale", rule, "one value, or `per_channel=True`")
         require(not (symmetric and fixed.zero_point), spec, "scale", rule, "`symmetric=False` with a zero point")
 

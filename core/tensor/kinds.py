@@ -108,7 +108,8 @@ class Minifloats(Kind):
 
     def steps(self, grid: Any, x: Tensor) -> Tensor:
         unit, largest = grid.minifloat.widest_step, grid.minifloat.largest
-        return (rounded(x / (grid.scale.detach() * unit), _tapered(grid)) * unit).clamp_(-largest, largest).add_(0.0)
+        steps: Tensor = rounded(x / (grid.scale.detach() * unit), _tapered(grid)) * unit
+        return steps.clamp_(-largest, largest).add_(0.0)
 
     def encode(self, grid: Any, x: Tensor) -> Tensor:
         steps, form = self.steps(grid, x), grid.minifloat

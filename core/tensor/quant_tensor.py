@@ -75,9 +75,8 @@ class QuantTensor:
     def _to_nearest(self) -> Grid:
         """The grid, for values that lie on it already, apart from float noise."""
         scale, zero_point = (x if x is None else in_float64(x) for x in (self.scale, self.grid.zero_point))
-        return attrs.evolve(
-            self.grid, scale=scale, zero_point=zero_point, rounding="half_even", shift=None, overflow="saturate"
-        )  # type: ignore[arg-type]
+        plainly: dict[str, Any] = {"rounding": "half_even", "shift": None, "overflow": "saturate"}
+        return attrs.evolve(self.grid, scale=scale, zero_point=zero_point, **plainly)  # type: ignore[arg-type]
 
     @classmethod
     def __torch_function__(

@@ -65,7 +65,7 @@ class Filling:
             if self._places[layer].in_loop != "projection":
                 layer.input_quant = recipe.activation_spec(bits, signed=not (is_unsigned and layer is twin))
             if isinstance(layer, recipe.quantize_results_of):
-                layer.output_quant = recipe.activation_spec(bits, signed=True)
+                layer.output_quant = recipe.activation_spec(bits, signed=True)  # type: ignore[assignment]
 
     def _fill_weights(self) -> None:
         formats, shared = self._formats, dict[Any, Quant]()  # tied weights stay equal when quantized

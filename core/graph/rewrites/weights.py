@@ -75,7 +75,7 @@ def convert_later_layers(editor: Editor, takes: Callable[[nn.Module], bool]) -> 
 
     This comes after all else, so that the other quantizers keep their names and places in checkpoints.
     """
-    twins = {}
+    twins: dict[nn.Module, bool] = {}
     for node in editor.graph.find_nodes(op="call_module"):
         layer = editor.layer(node)
         is_later = isinstance(layer, LATER_LAYERS) and not notes(node).only_when

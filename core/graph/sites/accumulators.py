@@ -18,7 +18,7 @@ from core.tensor.quant_tensor import grid_of
 def accumulator_bits(site: Site) -> int | None:
     """On the worst input, and with a bias that shares a grid with the sums. None unless those are sums of integers."""
     source, result, layer, bias = site.input_grids[0], site.output_grid, site.layer, site.bias
-    weight = layer._weight(source) if isinstance(layer, WeightedLayer) else site.weight
+    weight: Any = layer._weight(source) if isinstance(layer, WeightedLayer) else site.weight
     if source is None or not (source.per_tensor or source.dynamic):
         return None
     if not all(grid is not None and grid.is_integer and grid.block is None for grid in (source, grid_of(weight))):

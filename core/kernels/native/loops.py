@@ -299,7 +299,7 @@ def bisection_loop(name: str) -> Any:
             for _ in range(halvings):
                 scale, positive, negative = np.sqrt(below) * np.sqrt(fitting[row]), 0, 0
                 for i in range(width):
-                    code = np.int32(_within(_rounded(x[i] / scale, mode), f32(lowest), f32(highest)))
+                    code: Any = np.int32(_within(_rounded(x[i] / scale, mode), f32(lowest), f32(highest)))
                     positive, negative = positive + max(code, 0), negative + min(code, 0)
                 offset = np.rint(np.float64(bias[row]) / scale * margin)
                 most, least = high * positive + low * negative, low * positive + high * negative

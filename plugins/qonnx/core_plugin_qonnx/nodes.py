@@ -44,7 +44,7 @@ class FloatQuant(nn.Module):
         super().__init__()
         form = grid.minifloat
         assert form is not None
-        self.scale, self.bias, self.largest = map(_constant, (grid.scale, form.bias, form.largest))
+        self.scale, self.bias, self.largest = _constant(grid.scale), _constant(form.bias), _constant(form.largest)
         self.exponent_bits, self.mantissa_bits = _constant(form.exponent_bits), _constant(form.mantissa_bits)
         self.mode = MODES[grid.rounding]
 

@@ -78,7 +78,7 @@ class DynamicRounding(nn.Module):
 
 
 class TokenProduct(nn.Module):
-    """Rounds each row of its input on its own scale, and multiplies in integers. DynamicQuantizeLinear has one scale."""
+    """Rounds each row of its input on its own scale, and multiplies in integers. DynamicQuantizeLinear cannot."""
 
     def __init__(self, grid: Grid, weight: Constant) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from core_plugin_standard.handlers import floating, matrix
 from core_plugin_standard.handlers.activation import ActivationHandler
 from core_plugin_standard.placeholders import clip, dequantize_linear, gemm, maximum, quantize_linear
 from core_plugin_standard.runtime import RuntimeManager
-from core_plugin_standard.storage import Constant, Floats, stored_weight
+from core_plugin_standard.storage import Constant, Floats, Stored, stored_weight
 
 INT8 = torch.iinfo(torch.int8)
 
@@ -65,7 +65,7 @@ class Int8ActivationHandler(ActivationHandler):
         self.quantizer: Any = nn.Identity() if grid is None else SignedCodes(site, grid, is_narrow)
 
 
-def _weight(site: Site, axis: int) -> Constant | Floats:
+def _weight(site: Site, axis: int) -> Stored:
     layer: Any = site.layer
     if layer.weight_quant is None:
         return Floats(layer.weight)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -21,7 +22,7 @@ _ROUNDS_INPUT = 4  # the `accuracy_level` at which the kernel rounds each block 
 def packed(codes: Tensor, bits: int) -> Tensor:
     """Along the last dimension, with the first code in a byte's lowest bits."""
     parts = F.pad(codes, (0, -codes.shape[-1] % (8 // bits))).unflatten(-1, (-1, 8 // bits))
-    return (parts << torch.arange(0, 8, bits)).sum(-1).to(torch.uint8)
+    return torch.sum(parts << torch.arange(0, 8, bits), -1).to(torch.uint8)
 
 
 def _unpacked(data: Tensor, bits: int) -> Tensor:
@@ -75,7 +76,7 @@ class NBitsProduct(nn.Module):
         )
         self.scales = nn.Buffer(scales.contiguous())
         self.zero_points = None if (zeros == 2 ** (bits - 1)).all() else nn.Buffer(packed(zeros.long(), bits))
-        self.options = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+        self.options: dict[str, Any] = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         self.options["accuracy_level"] = _ROUNDS_INPUT if rounds_input else 0
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,12 +91,12 @@ def rounds_as_stated(bits: int, block: int) -> bool:
     grid = Grid(scale=torch.ones(()), bits=bits, signed=False, zero_point=torch.ones(()))
     product = NBitsProduct(QuantTensor(codes - 1, grid), block, rounds_input=True)
     feeds = {name: tensor.numpy() for name, tensor in product.named_buffers()}
-    node = onnx.helper.make_node("MatMulNBits", ["x", *feeds], ["y"], domain="com.microsoft", **product.options)  # type: ignore[arg-type]
-    ends = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy")
+    node = onnx.helper.make_node("MatMulNBits", ["x", *feeds], ["y"], domain="com.microsoft", **product.options)
+    source, result = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy")
     constants = [onnx.numpy_helper.from_array(array, name) for name, array in feeds.items()]
     opsets = [onnx.helper.make_opsetid("", 18), onnx.helper.make_opsetid("com.microsoft", 1)]
     model = onnx.helper.make_model(
-        onnx.helper.make_graph([node], "probe", *ends, constants), opset_imports=opsets, ir_version=8
+        onnx.helper.make_graph([node], "probe", source, result, constants), opset_imports=opsets, ir_version=8
     )
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     found, stated = torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), product(x)

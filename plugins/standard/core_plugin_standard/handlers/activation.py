@@ -38,4 +38,4 @@ class ActivationHandler(ONNXBaseHandler):
         return unrounded(result) if "rounding" in self._modules else result
 
     def decode(self, result: Tensor) -> Tensor:
-        return self.rounding(result) if "rounding" in self._modules else result  # type: ignore[no-any-return]
+        return self.rounding(result) if "rounding" in self._modules else result

@@ -82,7 +82,7 @@ class EmbeddingHandler(ONNXBaseHandler):
         self.table = Floats(site.layer.weight) if site.layer.weight_quant is None else Scaled(site.weight)
 
     def symbolic_execution(self, x: Tensor) -> Tensor:
-        return self.table(x) if isinstance(self.table, Scaled) else gather(self.table(), x, axis=0)  # type: ignore[no-any-return]
+        return self.table(x) if isinstance(self.table, Scaled) else gather(self.table(), x, axis=0)
 
 
 class HadamardHandler(ONNXBaseHandler):

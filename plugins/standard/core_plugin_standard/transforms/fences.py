@@ -44,7 +44,7 @@ class FenceInexactFusions(ir.passes.InPlacePass):
 
 
 class KeepNormsApart(ir.passes.InPlacePass):
-    """Writes the Add before a LayerNormalization as a Sum. Fused as SkipLayerNormalization, they take 6 times as long."""
+    """Writes the Add before a LayerNormalization as a Sum. As SkipLayerNormalization, they are 6 times slower."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         sums = [source(node) for node in model.graph if node.op_type == "LayerNormalization"]

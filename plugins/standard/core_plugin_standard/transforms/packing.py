@@ -49,7 +49,7 @@ def _pack(graph: ir.Graph, value: Any) -> bool:
 
 
 def _choices(codes: np.ndarray) -> list[tuple[float, int, np.ndarray]]:
-    """The bytes, the width and the offsets: with one offset, or one for each entry of the first or the last dimension."""
+    """The bytes, the width and the offsets: one for all, or one for each entry of the first or the last dimension."""
     found, dims = [], tuple(range(codes.ndim))
     for shared in (dims, dims[1:], dims[:-1]):
         lowest = codes.min(shared, keepdims=True).astype(np.int16)

@@ -13,6 +13,9 @@ class ToScan(ir.passes.InPlacePass):
         loops = [node for node in model.graph if (node.domain, node.op_type) == (MARKS, "Loop")]
         for loop in loops:
             _replace(model.graph, loop)
+        for node in model.graph.all_nodes() if loops else ():  # in a small file, such notes are a tenth of the size
+            for value in (value for value in node.outputs if not value.is_graph_output()):
+                value.type, value.shape = None, None
         return ir.passes.PassResult(model, modified=bool(loops))
 
 
@@ -31,7 +34,7 @@ def _replace(graph: ir.Graph, loop: Any) -> None:
     copy = ir.node("Identity", [after[0]], outputs=[ir.Value(name=f"{after[0].name}.kept", type=after[0].type)])
     inner = ir.Graph(inputs, [*after, copy.outputs[0]], nodes=[*body, copy], name=f"{loop.name}.step")
     directions = [loop.attributes.get_int("reverse")]
-    options = {
+    options: dict[str, Any] = {
         "body": inner,
         "num_scan_inputs": 1,
         "scan_input_directions": directions,
