@@ -4,7 +4,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import core
 import layers
-from networks import NETWORKS
+from networks import NETWORKS, Layers
 
 FLOAT, NATIVE, PORTABLE = "Float", "core-quant", "core-quant, portable"
 LIBRARIES = {
@@ -36,11 +36,11 @@ class Cost:
 
 
 class Trainee:
-    def __init__(self, library: str, network: str) -> None:
+    def __init__(self, library: str, kit: Layers, network: str) -> None:
         build, shape = NETWORKS[network]
         torch.manual_seed(0)
         self._setting = "0" if library == PORTABLE else "1"
-        self.model: nn.Module = build(LIBRARIES[library]())
+        self.model: nn.Module = build(kit)
         self.x = torch.randn(shape, requires_grad=len(shape) == 1)
         self.grad = torch.randn_like(self.model(self.x))
         if library in (NATIVE, PORTABLE):  # ends the warm-up of the scales
@@ -73,15 +73,15 @@ class Trainee:
         return sum(sizes.values())
 
 
-def compare(network: str, libraries: list[str], seconds: float) -> Mapping[str, Cost]:
+def compare(network: str, libraries: Mapping[str, Callable[[], Layers]], seconds: float) -> Mapping[str, Cost]:
     """In each round, every library has a turn, in a shuffled order."""
-    trainees = {library: Trainee(library, network) for library in libraries}
+    trainees = {library: Trainee(library, kit(), network) for library, kit in libraries.items()}
     steps = max(round(_TURN_SECONDS / trainees[FLOAT].time(3)), 1)
     rounds: list[dict[str, float]] = []
     shuffler, deadline = random.Random(0), time.perf_counter() + seconds
     while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
         rounds.append(
-            {library: trainees[library].time(steps) for library in shuffler.sample(libraries, len(libraries))}
+            {library: trainees[library].time(steps) for library in shuffler.sample(list(libraries), len(libraries))}
         )
     return {
         library: Cost(

@@ -32,7 +32,7 @@ def main() -> None:
     results = {}
     for threads in THREADS:
         torch.set_num_threads(threads)
-        results |= {(threads, name): steps.compare(name, list(LIBRARIES), args.seconds) for name in NETWORKS}
+        results |= {(threads, name): steps.compare(name, LIBRARIES, args.seconds) for name in NETWORKS}
     print(f"\nTime over float's:\n\n{time_table(results)}\n\nBytes saved over float's:\n\n{memory_table(results)}")
     plot(results, args.plot)
     torch.set_num_threads(1)

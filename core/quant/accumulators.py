@@ -40,6 +40,12 @@ def room(bits: int, bias: Tensor) -> tuple[Tensor, Tensor]:
     return 2 ** (bits - 1) - 1 - bias.clamp(min=0), 2 ** (bits - 1) + bias.clamp(max=0)
 
 
+def _halfway(low: Tensor, high: Tensor) -> Tensor:
+    """Between their bit patterns: about the geometric mean, and the same on every device."""
+    a, b = (x.view(torch.int64 if x.dtype == torch.float64 else torch.int32) for x in (low, high))
+    return (a + (b - a) // 2).view(low.dtype)
+
+
 @torch.no_grad()
 def least_scales(rows: Tensor, bias: Tensor | None, form: Format, input_grid: Grid) -> Tensor:
     """For each output, a scale at and above which its sums fit. Codes shrink as a scale grows, so it bisects.
@@ -56,7 +62,7 @@ def least_scales(rows: Tensor, bias: Tensor | None, form: Format, input_grid: Gr
         limits = form.lowest, form.highest, float(low), float(high), 2.0 ** (form.accumulator_bits - 1), _BIAS_MARGIN
         return native.bisect_scales(rows, (bias, lower, fitting), form.rounding, limits, _HALVINGS)  # type: ignore[no-any-return]
     for _ in range(_HALVINGS):
-        scale = lower.sqrt() * fitting.sqrt()
+        scale = _halfway(lower, fitting)
         codes = rounded(rows / scale[:, None], form.rounding).clamp(form.lowest, form.highest)
         positive, negative = codes.clamp(min=0).sum(1, dtype=precise), codes.clamp(max=0).sum(1, dtype=precise)
         above, below = room(form.accumulator_bits, (bias.to(precise) / scale * _BIAS_MARGIN).round())

@@ -133,7 +133,7 @@ def quantize(
         except UnsupportedError as error:
             raise UnsupportedError(error.cause, f"{error.remedy}\n{_HOW_TO_APPLY}", error.layer) from None
     _warn_of(editor)
-    warn_of_float_share(result, name, editor.left_in_float)
+    warn_of_float_share(result, name, has_warned=bool(editor.left_in_float))
     with grouped_warnings():
         for path, module in result.named_modules():
             if isinstance(module, QuantScaleBias):
@@ -186,11 +186,11 @@ def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: 
             retired += replaced
         elif slot not in chosen:  # the caller has chosen a format for a quantizer that it would replace
             setattr(slot[0], slot[1], None)
+    note_revision(result, [*added, *later], retired)
     ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
     lacking = _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
     for layer in ours.intersection(lacking):
         layer.bias_quant = None
-    note_revision(result, [*added, *later], retired)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Asks every installed target about every layer. `python docs/_site/layers_by_target.py` rewrites the page."""
+"""Asks every target about every layer and format. `python docs/_site/layers_by_target.py` rewrites the page."""
 
 import copy
 import itertools
@@ -10,27 +10,36 @@ from torch import Tensor, nn
 
 import core
 from core import nn as qnn
-from core.quant import Int, IntBias
+from core.quant import MX, NVFP4, Float, Int, IntBias
 
 PAGE = Path(__file__).parents[1] / "layers-by-target.md"
 TARGETS = ("standard", "int8", "qonnx", "finn", "hls4ml", "dpuv1", "dpuv2")
-INTRODUCTION = """# Layers by target
+INTRODUCTION = """# Layers and formats by target
 
-Each cell is what `core.check` says of one layer in a small network, with 8 bits and power-of-two scales. A target's
-own page has the limits on formats and geometry. `python docs/_site/layers_by_target.py` generates this page from the
-plugins.
+Each cell is what `core.check` says of one layer in a small network, with 8 bits and power-of-two scales, or of one
+format on a linear layer. A target's own page has the limits on formats and geometry.
+`python docs/_site/layers_by_target.py` generates this page from the plugins.
 """
 
 ACT = Int(8, signed=True, power_of_two=True, rounding="half_up")
 WEIGHTS = {"weight_quant": Int(8, power_of_two=True), "bias": False}
-VECTOR, SEQUENCE, IMAGE = (4,), (4, 4), (4, 4, 4)
+INNER = WEIGHTS | {"input_quant": ACT, "batch_first": True}
+VECTOR, SHORT, SEQUENCE, IMAGE, VOLUME = (4,), (2, 4), (4, 4), (4, 4, 4), (4, 3, 3, 3)
 # For each layer, one sample's shape, then the arguments and the keywords.
 LAYERS = {
     "QuantLinear": (VECTOR, (4, 4), WEIGHTS),
     "QuantConv1d": (SEQUENCE, (4, 4, 3), WEIGHTS),
     "QuantConv2d": (IMAGE, (4, 4, 3), WEIGHTS),
+    "QuantConv3d": (VOLUME, (4, 4, 3), WEIGHTS),
     "QuantConvTranspose1d": (SEQUENCE, (4, 4, 3, 2), WEIGHTS),
     "QuantConvTranspose2d": (IMAGE, (4, 4, 3, 2), WEIGHTS),
+    "QuantConvTranspose3d": (VOLUME, (4, 4, 3, 2), WEIGHTS),
+    "QuantEmbedding": (VECTOR, (9, 4), {"weight_quant": WEIGHTS["weight_quant"]}),
+    "QuantMatMul": (SEQUENCE, (), {}),
+    "QuantMultiheadAttention": (SEQUENCE, (4, 2), INNER),
+    "QuantRNN": (SHORT, (4, 4), INNER),
+    "QuantGRU": (SHORT, (4, 4), INNER),
+    "QuantLSTM": (SHORT, (4, 4), INNER),
     "QuantScaleBias": (IMAGE, (4,), WEIGHTS | {"bias": True, "bias_quant": IntBias()}),
     "HadamardClassifier": (VECTOR, (4, 4), {}),
     "QuantIdentity": (IMAGE, (ACT,), {}),
@@ -50,6 +59,28 @@ LAYERS = {
     "TruncQuantAccumulator": (IMAGE, (8,), {}),
     "ClampQuantAccumulator": (IMAGE, (8,), {}),
 }
+PLAIN = WEIGHTS["weight_quant"]
+# For each format, the specs of a linear layer's weight and input.
+FORMATS = {
+    "Weights in FP8": (Float("e4m3fn", power_of_two=True), ACT),
+    "Activations in FP8": (PLAIN, Float("e4m3fn", power_of_two=True)),
+    "Weights in another minifloat": (Float("e2m1", power_of_two=True), ACT),
+    "Activations in another minifloat": (PLAIN, Float("e2m1", power_of_two=True)),
+    "Integer weights in groups": (attrs.evolve(PLAIN, group_size=16), ACT),
+    "Integer activations in groups": (PLAIN, attrs.evolve(ACT, group_size=16)),
+    "Dynamic integer activations": (PLAIN, Int(8, dynamic=True)),
+    "Dynamic integer activations in groups": (PLAIN, Int(8, dynamic=True, group_size=16)),
+    "Weights in MXINT8": (MX("int8"), ACT),
+    "Weights in MXFP8": (MX("e4m3fn"), ACT),
+    "Weights in MXFP4": (MX("e2m1"), ACT),
+    "Activations in MXINT8": (PLAIN, MX("int8")),
+    "Activations in MXFP4": (PLAIN, MX("e2m1")),
+    "Weights in NVFP4": (NVFP4(), ACT),
+    "Activations in NVFP4": (PLAIN, NVFP4()),
+    "Wrap-around": (PLAIN, attrs.evolve(ACT, overflow="wrap")),
+    "Weights that trained with stochastic rounding": (attrs.evolve(PLAIN, rounding="stochastic"), ACT),
+    "`accumulator_bits`": (attrs.evolve(PLAIN, accumulator_bits=16), ACT),
+}
 
 
 class Probe(nn.Module):
@@ -57,7 +88,15 @@ class Probe(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.shape, args, kwargs = LAYERS[name]
+        if name in FORMATS:
+            (weight, activation), name = FORMATS[name], "QuantLinear"
+            self.shape, args, kwargs = (
+                (32,),
+                (32, 4),
+                {"weight_quant": weight, "input_quant": activation, "bias": False},
+            )
+        else:
+            self.shape, args, kwargs = LAYERS[name]
         self.entry, self.middle = (qnn.QuantIdentity(ACT, return_quant_tensor=True) for _ in range(2))
         self.conv, self.side = (qnn.QuantConv2d(4, 4, 1, return_quant_tensor=True, **WEIGHTS) for _ in range(2))
         self.layer, self.exit = getattr(qnn, name)(*args, **kwargs), qnn.QuantIdentity(ACT)
@@ -66,9 +105,17 @@ class Probe(nn.Module):
             self.exit = nn.Identity()
         if rounds or self.shape != IMAGE:
             self.middle = nn.Identity()
+        if "input_quant" in kwargs or name == "QuantEmbedding":
+            self.entry = nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.entry(x)
+        if isinstance(self.layer, qnn.QuantMatMul):
+            return self.exit(self.layer(x, x))
+        if isinstance(self.layer, qnn.QuantMultiheadAttention):
+            return self.exit(self.layer(x, x, x)[0])
+        if isinstance(self.layer, nn.RNNBase):
+            return self.exit(self.layer(x)[0])
         y = self.middle(self.conv(x)) if self.shape == IMAGE else x
         if isinstance(self.layer, qnn.QuantEltwiseAdd):
             return self.exit(self.layer(y, self.middle(self.side(x))))
@@ -81,7 +128,7 @@ def probe(name: str) -> tuple[nn.Module, Tensor]:
     """A calibrated network with this layer, and its data."""
     torch.manual_seed(0)
     model = Probe(name).eval()
-    x = torch.randn(8, *model.shape)
+    x = torch.randint(9, (8, *model.shape)) if name == "QuantEmbedding" else torch.randn(8, *model.shape)
     model = core.graph.trace(model, x[:1])
     core.calibrate(model, [x], progress=False)
     return model, x
@@ -94,25 +141,23 @@ def refusal(model: nn.Module, target: str, x: Tensor) -> str | None:
         for quantizer in (each for each in model.modules() if hasattr(each, "form")):
             quantizer.form = attrs.evolve(quantizer.form, rounding="half_even")
     report = core.check(model, target, x[:1], rehearse=False)
-    errors = [each for each in report.problems if each.severity == "error" and each.layer == "layer"]
+    errors = [each for each in report.problems if each.severity == "error" and each.layer.partition(".")[0] == "layer"]
     assert report.ok or errors, f"{target} refuses another part of the network: {report.problems}"
-    return f"{errors[0].message} | {errors[0].remedy}" if errors else None
+    return f"{errors[0].message} | {errors[0].remedy}".replace(f"target {target!r}", "the target") if errors else None
 
 
 def page() -> str:
-    lines = [
-        INTRODUCTION,
-        f"| Layer | {' | '.join(f'`{each}`' for each in TARGETS)} |",
-        "|---" * (len(TARGETS) + 1) + "|",
-    ]
-    reasons: dict[tuple[str, str], list[str]] = {}
-    for name in LAYERS:
-        model, x = probe(name)
-        found = {target: refusal(model, target, x) for target in TARGETS}
-        lines.append(f"| `{name}` | {' | '.join('no' if why else '**yes**' for why in found.values())} |")
-        for why, targets in itertools.groupby(filter(found.get, found), found.get):
-            reasons.setdefault((", ".join(f"`{each}`" for each in targets), str(why)), []).append(f"`{name}`")
-    lines += ["", "## Why a layer is refused", "", "| Target | Layer | Cause | Remedy |", "|---|---|---|---|"]
+    lines, reasons = [INTRODUCTION.rstrip()], dict[tuple[str, str], list[str]]()
+    for heading, names in (("Layer", LAYERS), ("Format", FORMATS)):
+        lines += ["", f"## {heading}s", "", f"| {heading} | {' | '.join(f'`{each}`' for each in TARGETS)} |"]
+        lines.append("|---" * (len(TARGETS) + 1) + "|")
+        for name in names:
+            (model, x), shown = probe(name), f"`{name}`" if name in LAYERS else name
+            found = {target: refusal(model, target, x) for target in TARGETS}
+            lines.append(f"| {shown} | {' | '.join('no' if why else '**yes**' for why in found.values())} |")
+            for why, targets in itertools.groupby(filter(found.get, found), found.get):
+                reasons.setdefault((", ".join(f"`{each}`" for each in targets), str(why)), []).append(shown)
+    lines += ["", "## Why one is refused", "", "| Target | Layer or format | Cause | Remedy |", "|---|---|---|---|"]
     lines += [f"| {targets} | {', '.join(names)} | {why} |" for (targets, why), names in sorted(reasons.items())]
     return "\n".join(lines) + "\n"
 

@@ -84,7 +84,8 @@ def test_a_handler_that_writes_to_its_layer_leaves_the_callers_model_alone():
 def test_hooks_for_answers_for_its_own_targets():
     managers, handlers, placeholders, transforms = hooks_for(StdONNXManager)
     assert (managers(), handlers("standard")) == ([StdONNXManager], list(StdONNXManager.handlers))
-    assert (len(placeholders("standard")), transforms("standard"), handlers("finn")) == (8, [], [])
+    assert placeholders("standard") == list(StdONNXManager.placeholders)
+    assert (transforms("standard"), handlers("finn")) == ([], [])
 
 
 class Columns(nn.Module):

@@ -19,7 +19,7 @@ from torch import nn
 import core
 from core import nn as qnn
 from core.kernels import precision
-from core.quant import MSE, Binary, Int, IntBias, LearnedBits, Percentile
+from core.quant import MSE, MX, NVFP4, Binary, Fixed, Float, Int, IntBias, LearnedBits, Percentile
 
 TABLES = {}  # tensors that no model holds
 
@@ -133,6 +133,30 @@ def by_hand(device, folder):
     assert_exports(model, "standard", x.to(device), folder)
 
 
+class Rows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.table = nn.LSTM(12, 8, batch_first=True), nn.Embedding(6, 8)
+        self.attention, self.head = nn.MultiheadAttention(8, 2, add_bias_kv=True, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        y = self.rnn(x.transpose(1, 2).flatten(2))[0] + self.table(torch.arange(6, device=x.device))
+        return self.head(self.attention(y, y, y)[0][:, -1])
+
+
+def sequences(device, folder):
+    every_verb(Rows().eval(), device, folder, recurrent=True, embedding_bits=8)
+
+
+def formats(device, folder):
+    every_verb(residual(), device, folder, weight_bits=4, group_size=2, act_bits=None)
+    every_verb(residual(), device, folder, accumulator_bits=16)
+    x = torch.randn(6, 40)
+    for spec in (MX("e2m1"), NVFP4(), Float("e5m2", dynamic=True), Int(4, overflow="wrap", scale=Fixed(0.125))):
+        layer = qnn.QuantIdentity(spec, return_quant_tensor=True)
+        assert torch.equal(layer(x).codes(), layer.to(device)(x.to(device)).codes().cpu())
+
+
 def as_the_default(device, folder):
     model = residual()
     with torch.device(device):
@@ -166,6 +190,8 @@ JOBS = (
     own_attributes,
     own_code,
     by_hand,
+    sequences,
+    formats,
     as_the_default,
     cpu_model_under_the_default,
     without_float64,

@@ -172,7 +172,7 @@ def test_what_stays_in_float_is_named():
     model = nn.Sequential(
         nn.Conv2d(2, 2, 1), nn.Conv3d(1, 1, 1), Lambda(lambda m, x: m.w.weight @ x, w=nn.Linear(6, 6))
     )
-    with pytest.warns(UserWarning, match="the weights of 1, 2.matmul stay in float"):
+    with pytest.warns(UserWarning, match="the weights of 2.matmul stay in float"):
         quantized(model)
 
 

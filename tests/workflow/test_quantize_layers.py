@@ -103,7 +103,7 @@ def test_layers_that_compute_otherwise_are_named_and_no_fast_path_skips_a_quanti
             return 2 * super().forward(x)
 
     model = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True), Doubled(4, 4))
-    with pytest.warns(UserWarning, match="0.self_attn, 1 stay in float"):
+    with pytest.warns(UserWarning, match="Sequential: 1 stay in float"):
         result = core.quantize_layers(model, weight_quant=Int(2))
     x = torch.randn(2, 3, 4)
     with torch.no_grad():

@@ -297,7 +297,8 @@ def bisection_loop(name: str) -> Any:
         for row in range(-(-start // width), -(-stop // width)):
             x, below = _floats(source, row * width, width), lower[row]
             for _ in range(halvings):
-                scale, positive, negative = np.sqrt(below) * np.sqrt(fitting[row]), 0, 0
+                a, b = f32(below).view(np.int32), f32(fitting[row]).view(np.int32)
+                scale, positive, negative = np.int32(a + (b - a) // 2).view(np.float32), 0, 0
                 for i in range(width):
                     code: Any = np.int32(_within(_rounded(x[i] / scale, mode), f32(lowest), f32(highest)))
                     positive, negative = positive + max(code, 0), negative + min(code, 0)

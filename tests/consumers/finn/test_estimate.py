@@ -7,6 +7,7 @@ import torch
 from fpga_networks import CoreKit, block, dense
 from torch import nn
 
+import core
 from core_plugin_finn import estimate
 
 
@@ -23,3 +24,13 @@ def test_an_untrained_model_gets_figures_for_each_layer_and_stays_as_it_is():
     assert result.lut > sum(each.lut for each in matrix) > 0
     assert result.fps == 100e6 / max(each.cycles for each in result.layers)
     assert f"{result.lut:,}" in str(result).splitlines()[-1]
+
+
+def test_limited_accumulators_are_narrower_in_finn():
+    model, x = nn.Sequential(nn.Linear(196, 32), nn.ReLU(), nn.Linear(32, 4)).eval(), torch.rand(16, 196)
+    found = {}
+    for limit in (None, 10):
+        quantized = core.quantize(model, "finn", x[:1], weight_bits=4, act_bits=4, accumulator_bits=limit)
+        result = estimate(quantized, x, board="Pynq-Z1", target_fps=1000)
+        found[limit] = [each.accumulator_bits for each in result.layers if each.name.startswith("MVAU")]
+    assert max(found[10]) <= 10 < max(found[None])

@@ -172,3 +172,18 @@ def test_the_remedy_for_branches_of_a_sequence():
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 1))))
 def test_random_networks(seed):
     assert_simulates(*random_network(seed, fixed_point=True))
+
+
+def test_wrap_around_is_equal_bit_for_bit():
+    def wrapping(bits, scale, **options):
+        return fixed(scale, bits, overflow="wrap", **options)
+
+    model = nn.Sequential(
+        qnn.QuantConv2d(2, 3, 3, input_quant=wrapping(4, 0.25), weight_quant=wrapping(3, 1 / 32), bias=False),
+        qnn.QuantReLU(wrapping(3, 1 / 32, rounding="floor")),
+        nn.Flatten(),
+        qnn.QuantLinear(12, 4, weight_quant=po2(4), bias=False, output_quant=wrapping(4, 1 / 128, rounding="half_up")),
+    ).eval()
+    x = rich_in_ties(32, 2, 4, 4) * 4
+    assert (x.abs() > 2).any()
+    assert_simulates(model, x)

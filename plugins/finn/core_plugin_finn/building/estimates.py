@@ -15,6 +15,7 @@ from typing import Any
 import attrs
 import numpy as np
 import onnx
+from qonnx.core.datatype import DataType
 from torch import nn
 
 import core
@@ -42,6 +43,7 @@ class LayerEstimate:
         dsp: DSP slices.
         cycles: Clock cycles for one frame.
         fps: The frame rate that it could keep up.
+        accumulator_bits: The width that FINN gives a matrix layer's sums, or None.
     """
 
     name: str
@@ -52,6 +54,7 @@ class LayerEstimate:
     dsp: int
     cycles: int
     fps: float
+    accumulator_bits: int | None = None
 
 
 @attrs.frozen(repr=False)
@@ -75,11 +78,11 @@ class Estimate:
             rate = f"{each.fps:,.0f}" if each.fps < np.inf else ""
             return [*(f"{count:,}" for count in (each.lut, each.bram, each.uram, each.dsp)), rate]
 
-        rows = [["Layer", "In FINN", "LUT", "BRAM18", "URAM", "DSP", "Frames/s"]]
-        rows += [[each.layer, each.name, *figures(each)] for each in self.layers]
-        rows += [["Total", self.board, *figures(self)]]
+        rows = [["Layer", "In FINN", "Accumulator", "LUT", "BRAM18", "URAM", "DSP", "Frames/s"]]
+        rows += [[each.layer, each.name, str(each.accumulator_bits or ""), *figures(each)] for each in self.layers]
+        rows += [["Total", self.board, "", *figures(self)]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map("{:{}{}}".format, row, "<<>>>>>", widths)).rstrip() for row in rows)
+        return "\n".join("  ".join(map("{:{}{}}".format, row, "<<>>>>>>", widths)).rstrip() for row in rows)
 
 
 def estimate(
@@ -147,10 +150,13 @@ def _read(output: Path, exported: onnx.ModelProto, clock_mhz: float) -> tuple[La
     built = onnx.load(output / "intermediate_models" / "step_generate_estimate_reports.onnx")
     owners = _owners(exported, built)
 
+    types = {node.name: x.s.decode() for node in built.graph.node for x in node.attribute if x.name == "accDataType"}
+    widths = {name: DataType[text].bitwidth() for name, text in types.items()}
+
     def row(name: str) -> LayerEstimate:
         counts = [round(resources[name].get(kind, 0)) for kind in ("LUT", "BRAM_18K", "URAM", "DSP")]
         rate = clock_mhz * 1e6 / cycles[name] if cycles[name] else np.inf
-        return LayerEstimate(name, owners.get(name, ""), *counts, cycles[name], rate)  # type: ignore[call-arg]
+        return LayerEstimate(name, owners.get(name, ""), *counts, cycles[name], rate, widths.get(name))  # type: ignore[call-arg]
 
     return tuple(row(node.name) for node in built.graph.node if node.name in resources)
 
