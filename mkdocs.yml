@@ -24,6 +24,7 @@ nav:
       - Layers: layers.md
       - Choosing quantizers: choosing-quantizers.md
       - Quantizers: quantizers.md
+      - Minifloats, groups and accumulators: formats.md
       - Training: training.md
       - Trainer and Lightning: trainers.md
       - Learned bit widths: learned-bits.md
@@ -35,7 +36,7 @@ nav:
       - Debugging a file: debugging.md
       - Known issues: known-issues.md
   - Targets:
-      - Layers by target: layers-by-target.md
+      - Layers and formats by target: layers-by-target.md
       - standard: targets/standard.md
       - int8: targets/int8.md
       - finn: targets/finn.md

@@ -6,9 +6,10 @@ import statistics
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import core
+import layers as kits
 import mnist_training as mnist
 from core import nn as qnn
 from core.quant import Int
@@ -34,6 +35,18 @@ def of_brevitas(accumulator: int) -> tuple[Layers, nn.Module]:
     return Layers(conv, linear, relu), relu()
 
 
+def start_core(model: nn.Module, trained: nn.Module, x: Tensor) -> None:
+    model.load_state_dict(trained.state_dict(), strict=False)
+
+
+def start_brevitas(model: nn.Module, trained: nn.Module, x: Tensor) -> None:
+    """With the projection that A2Q+ prescribes for pretrained weights."""
+    from brevitas_examples.imagenet_classification.a2q.ep_init import apply_ep_init
+
+    model.load_state_dict(trained.state_dict(), strict=False)
+    apply_ep_init(model, x)
+
+
 def mlp(layers: Layers, entry: nn.Module) -> nn.Module:
     hidden = [layer for inputs in (784, 64, 64) for layer in layers.linear_block(inputs, 64)]
     return nn.Sequential(nn.Flatten(), entry, *hidden, layers.linear(64, 10))
@@ -50,7 +63,11 @@ def cnn(layers: Layers, entry: nn.Module) -> nn.Module:
 
 
 NETWORKS = {"MLP": mlp, "MLP without norms": mlp_without_norms, "CNN": cnn}
-LIBRARIES = {"core-quant": of_core, "Brevitas, A2Q+": of_brevitas}
+LIBRARIES = {"core-quant": (of_core, start_core), "Brevitas, A2Q+": (of_brevitas, start_brevitas)}
+
+
+def spread(scores: list[float]) -> str:
+    return f"{statistics.mean(scores):.2f} ({min(scores):.2f} to {max(scores):.2f})"
 
 
 def main() -> None:
@@ -62,19 +79,23 @@ def main() -> None:
     torch.set_num_threads(1)
     data, rows = mnist.load(args.data), []
     for name, build in NETWORKS.items():
+        floats = []
+        for seed in range(args.seeds):
+            torch.manual_seed(seed)
+            floats.append(mnist.train(build(kits.of_torch(), nn.ReLU()), data, args.epochs, seed))
         for accumulator in (12, 10):
-            rows.append([name, str(accumulator)])
-            for library in LIBRARIES.values():
+            rows.append([name, str(accumulator), spread([mnist.accuracy(each, data) for each in floats])])
+            for library, start in LIBRARIES.values():
                 scores = []
-                for seed in range(args.seeds):
-                    torch.manual_seed(seed)
-                    model = mnist.train(build(*library(accumulator)), data, args.epochs, seed)
-                    scores.append(mnist.accuracy(model, data))
+                for seed, trained in enumerate(floats):
+                    model = build(*library(accumulator))
+                    start(model, trained, data.images[: mnist.BATCH])
+                    scores.append(mnist.accuracy(mnist.train(model, data, args.epochs, seed), data))
                     if library is of_core:
-                        layers = core.summary(model, data.images[:1]).layers
-                        assert max(each.accumulator_bits or 0 for each in layers) <= accumulator
-                rows[-1].append(f"{statistics.mean(scores):.2f} ({min(scores):.2f} to {max(scores):.2f})")
-    print(table(["Network", "Accumulator", *LIBRARIES], rows))
+                        found = core.summary(model, data.images[:1]).layers
+                        assert max(each.accumulator_bits or 0 for each in found) <= accumulator
+                rows[-1].append(spread(scores))
+    print(table(["Network", "Accumulator", "Float", *LIBRARIES], rows))
 
 
 if __name__ == "__main__":

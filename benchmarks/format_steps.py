@@ -52,6 +52,7 @@ FORMATS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=15, help="for each format (default: 15)")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.set_num_threads(1)
     rows = []
@@ -62,7 +63,7 @@ def main() -> None:
             **ours,
             "Brevitas": functools.partial(of_brevitas, name),
         }
-        _, *ratios = (cost.ratio for cost in steps.compare("MLP", libraries, args.seconds).values())
+        _, *ratios = (cost.ratio for cost in steps.compare("MLP", libraries, args.seconds, args.device).values())
         rows.append([name, *(f"{ratio:.2f}" for ratio in (*ratios, ratios[0] / ratios[-1]))])
     print(f"{cpu()}. Time over float's:\n")
     print(table(["Format", steps.NATIVE, steps.PORTABLE, "Brevitas", "core-quant over Brevitas"], rows))

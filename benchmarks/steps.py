@@ -36,12 +36,12 @@ class Cost:
 
 
 class Trainee:
-    def __init__(self, library: str, kit: Layers, network: str) -> None:
+    def __init__(self, library: str, kit: Layers, network: str, device: str) -> None:
         build, shape = NETWORKS[network]
         torch.manual_seed(0)
         self._setting = "0" if library == PORTABLE else "1"
-        self.model: nn.Module = build(kit)
-        self.x = torch.randn(shape, requires_grad=len(shape) == 1)
+        self.model: nn.Module = build(kit).to(device)
+        self.x = torch.randn(shape, device=device, requires_grad=len(shape) == 1)
         self.grad = torch.randn_like(self.model(self.x))
         if library in (NATIVE, PORTABLE):  # ends the warm-up of the scales
             core.calibrate(self.model, [self.x.detach()], progress=False)
@@ -57,6 +57,8 @@ class Trainee:
                 leaf.grad = None
             start = time.perf_counter()
             self.model(self.x).backward(self.grad)
+            if not self.x.is_cpu:
+                torch.accelerator.synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times)
 
@@ -73,9 +75,11 @@ class Trainee:
         return sum(sizes.values())
 
 
-def compare(network: str, libraries: Mapping[str, Callable[[], Layers]], seconds: float) -> Mapping[str, Cost]:
+def compare(
+    network: str, libraries: Mapping[str, Callable[[], Layers]], seconds: float, device: str = "cpu"
+) -> Mapping[str, Cost]:
     """In each round, every library has a turn, in a shuffled order."""
-    trainees = {library: Trainee(library, kit(), network) for library, kit in libraries.items()}
+    trainees = {library: Trainee(library, kit(), network, device) for library, kit in libraries.items()}
     steps = max(round(_TURN_SECONDS / trainees[FLOAT].time(3)), 1)
     rounds: list[dict[str, float]] = []
     shuffler, deadline = random.Random(0), time.perf_counter() + seconds

@@ -23,6 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="for each network and thread count (default: 30)")
     parser.add_argument("--plot", type=Path, default=Path("training.png"), help="default: training.png")
+    parser.add_argument("--device", default="cpu", help="on another device, it prints the steps' tables alone")
     args = parser.parse_args()
     if not args.plot.parent.is_dir():
         parser.error(f"there is no folder {args.plot.parent}")
@@ -30,10 +31,12 @@ def main() -> None:
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
     print(f"{cpu()}. Python {platform.python_version()}, {versions}.", flush=True)
     results = {}
-    for threads in THREADS:
+    for threads in THREADS if args.device == "cpu" else THREADS[:1]:
         torch.set_num_threads(threads)
-        results |= {(threads, name): steps.compare(name, LIBRARIES, args.seconds) for name in NETWORKS}
+        results |= {(threads, name): steps.compare(name, LIBRARIES, args.seconds, args.device) for name in NETWORKS}
     print(f"\nTime over float's:\n\n{time_table(results)}\n\nBytes saved over float's:\n\n{memory_table(results)}")
+    if args.device != "cpu":
+        return
     plot(results, args.plot)
     torch.set_num_threads(1)
     print(f"\n`import core` adds {overheads.import_share():.1%} to `import torch`.\n", flush=True)

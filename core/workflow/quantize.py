@@ -170,9 +170,8 @@ def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: 
     if not layers and not any(isinstance(layer, QuantEmbedding) for layer in editor.root.modules()):
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
         remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
-        raise UnsupportedError(
-            f"it has no layer to quantize.{found}", _recurrent_hint(editor) + remedy, editor.program.name
-        )
+        remedy = "Pass `recurrent=True`." if _has_recurrent(editor) else remedy
+        raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
     result = assemble(editor.program, editor.root)
     chosen = chosen_slots(result, overrides, {*placement.added, *later})
     for slot, (name, quant) in chosen.items():
@@ -219,20 +218,21 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
     return lacking
 
 
-def _recurrent_hint(editor: Editor) -> str:
-    has_any = any(type(layer) in (nn.RNN, nn.GRU, nn.LSTM) for layer in editor.root.modules())
-    return "For recurrent layers, pass `recurrent=True`. " if has_any else ""
+def _has_recurrent(editor: Editor) -> bool:
+    return any(type(layer) in (nn.RNN, nn.GRU, nn.LSTM) for layer in editor.root.modules())
+
+
+def _float_remedy(editor: Editor) -> str:
+    remedy = "give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
+    if _has_recurrent(editor):
+        return f"Pass `recurrent=True` for recurrent layers. To quantize any others, {remedy}"
+    return f"To quantize them, {remedy}"
 
 
 def _warn_of(editor: Editor) -> None:
     name = editor.program.name
     if names := some_of(editor.left_in_float):
-        remedy = "To quantize them, give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
-        warn(
-            f"the weights of {names} stay in float, as no quantized layer can hold them.",
-            _recurrent_hint(editor) + remedy,
-            name,
-        )
+        warn(f"the weights of {names} stay in float, as no quantized layer can hold them.", _float_remedy(editor), name)
     if names := some_of(editor.frozen):
         cause = f"the weights of {names} are computed, as under pruning or `weight_norm`, and are now plain parameters."
         warn(cause, "To keep that constraint in further training, apply it to the result again.", name)

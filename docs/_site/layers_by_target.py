@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from pathlib import Path
 
 import attrs
@@ -143,7 +144,12 @@ def refusal(model: nn.Module, target: str, x: Tensor) -> str | None:
     report = core.check(model, target, x[:1], rehearse=False)
     errors = [each for each in report.problems if each.severity == "error" and each.layer.partition(".")[0] == "layer"]
     assert report.ok or errors, f"{target} refuses another part of the network: {report.problems}"
-    return f"{errors[0].message} | {errors[0].remedy}".replace(f"target {target!r}", "the target") if errors else None
+    if not errors:
+        return None
+    cause = re.sub(
+        r"^(input_quant: )?its (result|weight) (?=is |has (a scale|scales) |wraps )", "it ", errors[0].message
+    )
+    return f"{cause} | {errors[0].remedy}".replace(f"target {target!r}", "the target")
 
 
 def page() -> str:

@@ -12,12 +12,13 @@ import pytest
 import safetensors.torch
 import torch
 from fingerprints import fingerprint
-from float_networks import Mobile
-from stored import EXPORTS, TARGETS, decoder, network, quantized, residual_for, with_quantized_layers
+from float_networks import Clips, Mobile
+from stored import EXPORTS, TARGETS, Reader, decoder, network, quantized, residual_for, with_quantized_layers
 
 import core
 from core.backend.handler import handled_by
 from core.nn import QuantReLU
+from core.quant import Int
 
 STORED = Path(__file__).parent / "stored"
 each_version = pytest.mark.parametrize("folder", sorted(STORED.glob("v*")), ids=lambda path: path.name)
@@ -133,6 +134,32 @@ def test_a_checkpoint_of_the_first_standard_recipe_computes_as_it_did(bits):
     torch.testing.assert_close(core.export(model, "standard").run(saved["input"]), saved["output"], rtol=0, atol=0.01)
     core.load_checkpoint(model, own)
     assert torch.equal(model(saved["input"]), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*the weights of rnn stay in float")
+@pytest.mark.parametrize("verb", ["quantize", "quantize_layers"])
+def test_layers_that_a_checkpoint_holds_in_float_compute_as_they_did(verb):
+    saved = torch.load(STORED / "v1/layers_left_in_float.pt")[verb]
+    if verb == "quantize":
+        model = core.quantize(Clips().eval(), "standard", saved["input"], check=False)
+    else:
+        model = core.quantize_layers(Clips().eval(), weight_quant=Int(4), input_quant=Int(8))
+    core.calibrate(model, [saved["input"]], progress=False)
+    own, before = copy.deepcopy(model.state_dict()), model(saved["input"])
+    assert set(own) != set(saved["state"])
+    model.load_state_dict(saved["state"])
+    torch.testing.assert_close(model(saved["input"]), saved["output"])
+    model.load_state_dict(own)
+    assert torch.equal(model(saved["input"]), before)
+
+
+@each_version
+def test_minifloats_groups_and_sequence_layers_still_open(folder):
+    saved, model = torch.load(folder / "reader.pt", weights_only=False), Reader().eval()
+    model.load_state_dict(saved["state"])
+    for opened in (model, saved["model"]):
+        torch.testing.assert_close(opened(saved["input"]), saved["output"])
+        opened.train()(saved["input"]).sum().backward()
 
 
 @each_version

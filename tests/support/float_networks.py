@@ -91,3 +91,20 @@ class UNet(nn.Module):
         x = self.middle(F.max_pool2d(skip, 2, ceil_mode=self.fits)).relu()
         x = F.interpolate(x, skip.shape[2:]) if self.fits else F.interpolate(x, scale_factor=2)
         return self.up(torch.cat([x, skip], 1))
+
+
+class Clips(nn.Module):
+    """Layers that the first release left in float, wholly or in part. Its checkpoints load into this: keep it as is."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.words = nn.Conv3d(1, 4, 2), nn.BatchNorm3d(4), nn.Embedding(3, 4)
+        self.up = nn.ConvTranspose3d(4, 4, 1)
+        self.own, self.cross = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2, kdim=2, vdim=2)
+        self.rnn, self.head = nn.GRU(4, 4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        y = self.up(self.norm(self.conv(x)).relu()).flatten(2).permute(2, 0, 1)
+        y = y + self.words((y[..., 0] > 0).long())
+        y = self.own(y, y, y)[0]
+        return self.head(self.rnn(self.cross(y, y[..., :2], y[..., 2:])[0])[0][-1])

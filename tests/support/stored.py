@@ -20,6 +20,7 @@ from torch import nn
 
 import core
 from core import nn as qnn
+from core import quant
 from core.backend.handler import handled_by
 from core.quant import AbsMax, Binary, Fixed, Int, IntBias, Learned, LearnedBits, MeanSigma, MinMax, Percentile, Ternary
 from core_plugin_qonnx import import_model
@@ -174,6 +175,34 @@ def write_with_arithmetic(folder):
     torch.save({"model": model, "input": x, "output": model(x).detach()}, folder / "with_arithmetic.pt")
 
 
+class Reader(nn.Module):
+    """Minifloats, groups, dynamic scales, accumulator limits and the layers for sequences. Do not change it."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = qnn.QuantEmbedding(9, 8, weight_quant=Int(4, group_size=3, symmetric=False))
+        inner = {"weight_quant": quant.Float("e4m3fn"), "input_quant": Int(8, dynamic=True), "batch_first": True}
+        self.attention = qnn.QuantMultiheadAttention(8, 2, **inner)
+        self.rnn = qnn.QuantLSTM(8, 4, bidirectional=True, weight_quant=Int(6), input_quant=Int(8), batch_first=True)
+        self.head = nn.Sequential(
+            qnn.QuantLinear(8, 8, weight_quant=quant.MX("e2m1"), input_quant=quant.NVFP4()),
+            qnn.QuantLinear(8, 8, weight_quant=Int(6, accumulator_bits=12), input_quant=Int(6, overflow="wrap")),
+            qnn.QuantLinear(8, 3, weight_quant=Int(4, rounding="stochastic")),
+        )
+
+    def forward(self, x):
+        y = self.words(x)
+        return self.head(self.rnn(self.attention(y, y, y)[0])[0])
+
+
+def write_reader(folder):
+    torch.manual_seed(0)
+    model, x = Reader().eval(), torch.randint(9, (4, 5))
+    core.calibrate(model, [x], progress=False)
+    saved = {"model": model, "state": model.state_dict(), "input": x, "output": model(x).detach()}
+    torch.save(saved, folder / "reader.pt")
+
+
 def write_pickled_names(folder):
     """Each class that a model can hold, and the functions that its graph or its hooks can name."""
     modules = [
@@ -182,13 +211,15 @@ def write_pickled_names(folder):
             f"core.quant.{name}"
             for name in ("format", "quantizers", "scale_rules", "learned_bits", "narrowing", "specs")
         ),
+        *(f"core.quant.{name}" for name in ("blocks", "block_scales", "float_specs", "accumulators")),
+        "core.tensor.minifloat",
         *("core.tensor.grid", "core.tensor.quant_tensor", "core.function.autograd_ste_ops", "core.workflow.bit_loss"),
         *("core.graph.module", "core.graph.runtime", "core.graph.scripted", "core.backend.onnx.debug"),
         *("core.quant.recipe", "core_plugin_pyxir.constraints", "core_plugin_pyxir.layers"),
         "core_plugin_standard.arithmetic",
         *("core_plugin_qonnx.importer.model", "core_plugin_qonnx.importer.modules"),
     ]
-    names = ["core.graph.module:_blank", "core.quant.state:check_checkpoint"]
+    names = ["core.graph.module:_blank", "core.quant.state:check_checkpoint", "core.graph.revisions:follow_checkpoint"]
     for module in modules:
         for name, value in vars(importlib.import_module(module)).items():
             is_named = inspect.isclass(value) or (inspect.isfunction(value) and module == "core.graph.runtime")
@@ -224,6 +255,7 @@ def write(folder):
     write_residuals(folder)
     write_imported(folder)
     write_with_arithmetic(folder)
+    write_reader(folder)
     write_pickled_names(folder)
     write_handled_layers(folder)
 
