@@ -20,7 +20,7 @@ from core.quant.learned_bits import LearnedBits, SizedQuantizer
 from core.quant.moving_average import MOMENTUM, MovingAverage
 from core.quant.observer import Observer
 from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, MinMax, ScaleRule
-from core.quant.shortcut import kernels_for
+from core.quant.shortcut import by_abs_max, kernels_for
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
 
@@ -159,8 +159,7 @@ class FollowingQuantizer(RuleQuantizer):
             self.form = attrs.evolve(self.form, pair_limit=saved.get("pair_limit"))
 
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
-        native = kernels_for(self, x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None
-        return None if native is None else native.quantize_by_abs_max(x, self.scale_of_zeros, self.form)
+        return by_abs_max(self, x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None
 
 
 def share_with_scale(steps: Tensor) -> Tensor:

@@ -49,6 +49,16 @@ def test_each_group_is_rounded_alone(width, size, bits, symmetric, path):
         assert torch.autograd.grad(found.value.sum(), source)[0].eq(1).all()
 
 
+@pytest.mark.parametrize(("inputs", "size", "outputs"), [(64, 32, 5), (70, 32, 5), (5, 8, 1), (1000, 16, 300)])
+def test_a_layer_computes_with_the_groups_that_it_shows(inputs, size, outputs):
+    layer = QuantLinear(inputs, outputs, bias=False, weight_quant=Int(4, group_size=size))
+    layer.weight.data[0, :size] = 0
+    used, grad = layer(torch.eye(inputs)).T, torch.randn(outputs, inputs)
+    assert torch.equal(used, layer.quant_weight().value)
+    used.backward(grad)
+    assert torch.equal(layer.weight.grad, grad)
+
+
 def test_threads_share_the_rows_of_a_large_tensor(request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
