@@ -11,8 +11,8 @@ EVERY_GRID: tuple[str, ...] = ("int", "binary", "float", "grouped", "dynamic", "
 _OTHER_TARGET = ", or choose another target."
 # What each claim beside a kind is about, and how to do without it.
 _FEATURES = {
-    "grouped": ("has a scale for each group", "Use a plain `Int`, without `group_size`"),
-    "dynamic": ("has scales that are found at run time", "Use `Int` without `dynamic`, and calibrate the model"),
+    "grouped": ("has a scale for each group", "Use `Int`, and leave out `group_size`"),
+    "dynamic": ("has scales that are found at run time", "Leave out `dynamic=True` and calibrate the model"),
     "wrapping": ("wraps around", "Use `overflow='saturate'`"),
 }
 

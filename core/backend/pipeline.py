@@ -68,7 +68,7 @@ class Pipeline:
             report = Report(self.manager.name, [*report.problems, *losses])
             artifact = self._build(prepared, lowered, report, verify)
         # Warnings about speed stay in the report. These are about what the file takes and gives.
-        noisy = noise_warnings(artifact.verification) if artifact.verification else []
+        noisy = noise_warnings(prepared, artifact.verification) if artifact.verification else []
         with grouped_warnings():
             for problem in (*self._shape_warnings(prepared), *losses, *noisy):
                 warn(problem.message, problem.remedy, problem.layer)
@@ -156,7 +156,7 @@ class Pipeline:
         artifact = Artifact(manager, model, prepared, lowered, report)
         samples = [example_batch(prepared)], drawn_batches(prepared, lowered.batched)
         artifact.verification = artifact._verify(prepared, *samples, describe_samples(prepared))
-        artifact.report = Report(manager.name, [*report.problems, *noise_warnings(artifact.verification)])
+        artifact.report = Report(manager.name, [*report.problems, *noise_warnings(prepared, artifact.verification)])
         return artifact
 
     def _shape_warnings(self, prepared: Prepared) -> Iterator[Problem]:

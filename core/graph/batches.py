@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from core.errors import ConfigError, warn
-from core.graph.inputs import Inputs, unwrap
+from core.graph.inputs import Inputs, refuse_packed, unwrap
 from core.graph.isolation import eval_mode
 from core.graph.module import traced_ranks
 from core.quant.provisional import provisional_scales
@@ -66,6 +66,8 @@ class Calls:
         return max((count for count, p in positional if p.default is p.empty or p.name in traced), default=0)
 
     def _call_of(self, batch: Any) -> Inputs:
+        if isinstance(batch, nn.utils.rnn.PackedSequence):
+            refuse_packed(batch, self._name)
         inputs = Inputs.bind(self._model, *self._arguments(batch))
         return inputs.to(self._device or inputs.tensors[0].device)
 

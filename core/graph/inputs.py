@@ -73,6 +73,7 @@ class Inputs:
         if any(map(is_quant_tensor, pytree.tree_leaves(arguments, is_leaf=is_quant_tensor))):
             remedy = "Pass plain tensors, and let a QuantIdentity at the start of the model quantize them."
             raise ConfigError("the input holds a QuantTensor.", remedy, name)
+        refuse_packed(arguments, name)
         tree, tensors = Tree.split(pytree.tree_map(lambda leaf: _as_tensor(model, leaf), arguments))
         if not tensors:
             kinds = " and ".join(dict.fromkeys(f"`{type(leaf).__name__}`" for leaf in tree.constants)) or "nothing"
@@ -174,6 +175,16 @@ def unique(name: str, used: set[str]) -> str:
         result = f"{name}_{number}"
     used.add(result)
     return result
+
+
+def refuse_packed(value: Any, name: str) -> None:
+    """It is a tuple, whose lengths would be taken for inputs or labels."""
+
+    def is_packed(x: Any) -> bool:
+        return isinstance(x, nn.utils.rnn.PackedSequence)
+
+    if any(map(is_packed, pytree.tree_leaves(value, is_leaf=is_packed))):
+        raise ConfigError("the input holds a PackedSequence.", "Pass the padded batch, or pack it in `forward`.", name)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -19,6 +19,7 @@ from core.graph.objects import contents
 from core.nn import QuantCat, QuantEltwiseAdd, QuantLayer
 from core.nn.kernel import without_kernels
 from core.quant import Quantizer
+from core.quant.accumulators import accumulator_bits_of
 from core.quant.snapshot import Snapshot
 from core.tensor import Grid, QuantTensor
 from core.tensor.quant_tensor import exact, plain
@@ -43,6 +44,7 @@ _WEIGHTS = (
     "If the target allows, use `per_channel=True`. Else give the layer's inputs like sizes, and its outputs too, or "
     "split it into two layers."
 )
+_LIMITED = "`accumulator_bits` has widened that scale. Raise it, or give the layer's input fewer bits."
 _OFFSET = "Subtract the mean before it, and let the weights or the bias make up for that."
 _IN_FLOAT = " If the target allows, leave it in float: set this quantizer to None, in the layer or in `overrides`."
 _UNSIGNED = "If the target takes it, give this quantizer `Int(bits, signed=False)`, in the layer or in `overrides`."
@@ -135,7 +137,9 @@ class _Probe:
             f"rounds to zero. That alone changes a part of the output by {change:.0%}."
         )
         remedy = next((text for kind, text in _REMEDIES.items() if isinstance(layer, kind)), _REMEDIES[QuantLayer])
-        return Loss(path, cause, _WEIGHTS if path.endswith(_WEIGHT) else remedy + _IN_FLOAT)
+        if path.endswith(_WEIGHT):
+            return Loss(path, cause, _LIMITED if accumulator_bits_of(layer.weight_quant) else _WEIGHTS)
+        return Loss(path, cause, remedy + _IN_FLOAT)
 
     def _change(self, paths: Collection[str]) -> float:
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # outputs whose shapes depend on values

@@ -61,6 +61,11 @@ class Blocks:
         if self.size is None:
             return each
         axis = self._axis(len(shape))
+        if torch.compiler.is_compiling() and shape[axis] % self.size:
+            # Inductor splits a loop that has `i // size` as if every group were whole. A table hides that division.
+            return each.index_select(
+                axis, torch.tensor([i // self.size for i in range(shape[axis])], device=each.device)
+            )
         repeated = each.unsqueeze(axis + 1).expand(*each.shape[: axis + 1], self.size, *each.shape[axis + 1 :])
         return repeated.flatten(axis, axis + 1).narrow(axis, 0, shape[axis])
 

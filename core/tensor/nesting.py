@@ -13,7 +13,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         return [map_leaves(function, item) for item in value]
     if isinstance(value, tuple):
         items = tuple(map_leaves(function, item) for item in value)
-        return type(value)(*items) if hasattr(value, "_fields") else items
+        return value._make(items) if hasattr(value, "_make") else items
     return function(value)
 
 

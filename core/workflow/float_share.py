@@ -1,7 +1,9 @@
 """Warns of the tensors that `quantize` has left in float, where they are a large part of the file."""
 
+from collections.abc import Iterator
+
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from core.errors import some_of, warn
 from core.nn import QuantEmbedding, WeightedLayer
@@ -9,30 +11,35 @@ from core.quant.quantizers import RuleQuantizer
 from core.workflow.summary import FLOAT_BITS
 
 _LARGE_SHARE = 1 / 3
+_OPTION = "Pass `embedding_bits=8`."
+_BAG = "In place of `nn.EmbeddingBag`, sum or average the result of an `nn.Embedding`, and pass `embedding_bits=8`."
+_READ = "If it is a table, look its rows up by calling an `nn.Embedding`, and pass `embedding_bits=8`."
 
 
 def warn_of_float_share(model: fx.GraphModule, name: str, has_warned: bool) -> None:
     """Embeddings count and, unless `quantize` `has_warned` of float weights already, other matrices that it reads."""
-    stored, floats, remedy = 0, dict[str, int](), "To quantize a table, hold it in an `nn.Embedding`."
+    stored = 0
     for layer in model.modules():
         if isinstance(layer, WeightedLayer | QuantEmbedding):
-            quantizer = layer.weight_quant
-            stored += layer.weight.numel() * (
-                quantizer.form.bits if isinstance(quantizer, RuleQuantizer) else FLOAT_BITS
-            )
+            bits = layer.weight_quant.form.bits if isinstance(layer.weight_quant, RuleQuantizer) else FLOAT_BITS
+            stored += layer.weight.numel() * bits
+    floats = {path: (FLOAT_BITS * x.numel(), remedy) for path, x, remedy in _float_matrices(model, not has_warned)}
+    size = sum(bits for bits, _ in floats.values())
+    if size >= _LARGE_SHARE * (stored + size):
+        largest = sorted(floats, key=lambda path: -floats[path][0])
+        share = 100 * size // (stored + size)
+        cause = f"{share}% of its weights' size stays in float, {size // 8:,} bytes: {some_of(largest)}."
+        warn(cause, floats[largest[0]][1], name)
+
+
+def _float_matrices(model: fx.GraphModule, also_read: bool) -> Iterator[tuple[str, Tensor, str]]:
+    """Each with its path, and the way to quantize it."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for node in model.graph.nodes:
         path = str(node.target)
-        if node.op == "call_module" and type(layer := model.get_submodule(path)) is nn.Embedding:
-            floats[f"{path}.weight"], remedy = FLOAT_BITS * layer.weight.numel(), "Pass `embedding_bits=8`."
-        elif node.op == "get_attr" and path in parameters and parameters[path].dim() > 1 and not has_warned:
-            floats[path] = FLOAT_BITS * parameters[path].numel()
-            remedy = "Pass `embedding_bits=8`." if any(user.target is F.embedding for user in node.users) else remedy
-    size = sum(floats.values())
-    if size >= _LARGE_SHARE * (stored + size):
-        largest = some_of(sorted(floats, key=lambda key: -floats[key]))
-        warn(
-            f"{size / (stored + size):.0%} of its weights' size stays in float, {size // 8:,} bytes: {largest}.",
-            remedy,
-            name,
-        )
+        if node.op == "call_module":
+            layer = model.get_submodule(path)
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and not isinstance(layer, QuantEmbedding):
+                yield f"{path}.weight", layer.weight, _OPTION if isinstance(layer, nn.Embedding) else _BAG
+        elif node.op == "get_attr" and path in parameters and parameters[path].dim() > 1 and also_read:
+            yield path, parameters[path], _OPTION if any(user.target is F.embedding for user in node.users) else _READ

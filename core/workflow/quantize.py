@@ -14,6 +14,7 @@ from core.backend.report import Report, raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.inputs import Inputs, unwrap
 from core.graph.isolation import eval_copy, isolated, release_memory
+from core.graph.recording.loops import LOOP_FUNCTIONS
 from core.graph.revisions import note_revision
 from core.graph.rewrites.adaptation import activate_early, replace_layers
 from core.graph.rewrites.attention import with_open_attention
@@ -170,7 +171,7 @@ def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: 
     if not layers and not any(isinstance(layer, QuantEmbedding) for layer in editor.root.modules()):
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
         remedy = "Pass a model with `Conv1d`, `Conv2d` or `Linear` layers that run in eval mode, outside TorchScript."
-        remedy = "Pass `recurrent=True`." if _has_recurrent(editor) else remedy
+        remedy = _recurrent_remedy(editor) or remedy
         raise UnsupportedError(f"it has no layer to quantize.{found}", remedy, editor.program.name)
     result = assemble(editor.program, editor.root)
     chosen = chosen_slots(result, overrides, {*placement.added, *later})
@@ -218,15 +219,20 @@ def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[Weighte
     return lacking
 
 
-def _has_recurrent(editor: Editor) -> bool:
-    return any(type(layer) in (nn.RNN, nn.GRU, nn.LSTM) for layer in editor.root.modules())
+def _recurrent_remedy(editor: Editor) -> str:
+    if any(node.target in LOOP_FUNCTIONS for node in editor.graph.nodes):
+        return (
+            "Hold each recurrent layer as a submodule of torch's own class, without pruning or `weight_norm`, and pass "
+            "`recurrent=True`. `core.quantize_layers` also takes one that is pruned, or is the whole model."
+        )
+    has_any = any(type(layer) in (nn.RNN, nn.GRU, nn.LSTM) for layer in editor.root.modules())
+    return "Pass `recurrent=True` for recurrent layers." if has_any else ""
 
 
 def _float_remedy(editor: Editor) -> str:
     remedy = "give each a `Conv1d`, `Conv2d` or `Linear` that is a submodule of the model."
-    if _has_recurrent(editor):
-        return f"Pass `recurrent=True` for recurrent layers. To quantize any others, {remedy}"
-    return f"To quantize them, {remedy}"
+    first = _recurrent_remedy(editor)
+    return f"{first} To quantize any others, {remedy}" if first else f"To quantize them, {remedy}"
 
 
 def _warn_of(editor: Editor) -> None:

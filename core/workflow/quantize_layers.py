@@ -31,6 +31,7 @@ from core.workflow.overrides import assign, no_match_remedy
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Globs = str | Iterable[str] | None
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 @strict_keywords
@@ -60,7 +61,7 @@ def quantize_layers(
         layers = dict(_candidates(holder["model"]))
         chosen: set[nn.Module] = set()
         for matches in _matching(layers, "*" if include is None else include, "include") if layers else ():
-            others = {layer for layer in matches if not isinstance(layer, nn.Embedding)}
+            others = {layer for layer in matches if not isinstance(layer, _TABLES)}
             chosen |= others if others and embedding_quant is None else matches
         chosen = chosen.difference(*_matching(layers, exclude or (), "exclude"))
         twins: dict[nn.Module, nn.Module] = {}
@@ -112,7 +113,7 @@ def _candidates(model: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     """The float layers with a matrix of weights. Attention reads its `out_proj`'s weight, and never calls it."""
     hidden = {child for x in model.modules() if isinstance(x, nn.MultiheadAttention) for child in x.children()}
     for path, layer in model.named_modules(remove_duplicate=False):
-        is_matrix = isinstance(layer, (*MATRIX_LAYERS, nn.Embedding)) or is_transposed_linear(layer)
+        is_matrix = isinstance(layer, (*MATRIX_LAYERS, *_TABLES)) or is_transposed_linear(layer)
         if is_matrix and layer not in hidden and not isinstance(layer, QuantLayer | CompositeLayer):
             yield path, layer
 

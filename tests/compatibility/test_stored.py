@@ -115,6 +115,9 @@ def test_the_tutorials_plugin_as_released_still_conforms(folder):
     plugin = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(plugin)
     assert list(core.testing.check_target(plugin.AcmeManager).values()).count(None) >= 4
+    model, x = torch.nn.Sequential(torch.nn.Conv3d(1, 2, 2), torch.nn.Linear(2, 2)).eval(), torch.randn(2, 1, 3, 3, 3)
+    with pytest.warns(UserWarning, match="stay in float"):  # it has no handler for a layer that came after it
+        assert type(core.quantize(model, plugin.AcmeManager, x).get_submodule("0")) is torch.nn.Conv3d
 
 
 @pytest.mark.parametrize("bits", [8, 4])

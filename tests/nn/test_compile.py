@@ -104,6 +104,15 @@ def test_the_default_backend_gives_the_gradients_of_eager_mode():
     assert counter.frame_count == 2
 
 
+def test_the_default_backend_computes_short_groups():
+    layer = qnn.QuantLinear(40, 8, weight_quant=Int(4, group_size=32), input_quant=core.quant.MX("e2m1"))
+    x, found = torch.randn(6, 40, requires_grad=True), []
+    for each in (layer, torch.compile(layer, fullgraph=True)):
+        y = each(x)
+        found.append((y, torch.autograd.grad(y.square().sum(), [x, layer.weight])))
+    torch.testing.assert_close(*found)
+
+
 def test_a_steady_step_never_reads_from_the_device():
     """Any read of a tensor on the meta device raises."""
     model = small()

@@ -54,11 +54,13 @@ def test_training_keeps_the_limit_at_every_step_and_uses_the_room():
     layer = QuantLinear(100, 3, weight_quant=weights, input_quant=fixed(1 / 15, 4, signed=False), bias_quant=IntBias())
     x, optimizer = torch.rand(256, 100), torch.optim.Adam(layer.parameters(), 0.01)
     wanted, losses = x[:, :3] - x[:, 3:6], []
-    for _ in range(60):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 150)
+    for _ in range(150):
         optimizer.zero_grad()
         losses.append((layer(x) - wanted).square().mean())
         losses[-1].backward()
         optimizer.step()
+        schedule.step()
         share = assert_fits(layer, x, 10)
     assert losses[-1] < 0.2 * losses[0]
     assert share > 0.8

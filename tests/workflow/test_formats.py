@@ -134,6 +134,44 @@ def test_what_stays_float_is_named_with_the_option_for_it():
     assert 30 < sqnr(quantized(longer), model(longer)) < 70
 
 
+class OwnGRU(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def test_a_recurrent_layer_that_cannot_be_converted_gets_a_remedy_that_works():
+    x, bare = torch.randn(2, 5, 4), nn.GRU(4, 4, batch_first=True).eval()
+    with pytest.raises(core.UnsupportedError, match="as a submodule of torch's own class"):
+        core.quantize(bare, "standard", x, recurrent=True)
+    with pytest.warns(UserWarning, match="as a submodule of torch's own class"):
+        core.quantize(nn.Sequential(OwnGRU(4, 4), nn.Linear(4, 2)).eval(), "standard", x, recurrent=True)
+    assert type(core.quantize_layers(bare, weight_quant=Int(8))) is qnn.QuantGRU
+    held = core.quantize(nn.Sequential(bare).eval(), "standard", x, recurrent=True)
+    assert type(held.get_submodule("0")) is qnn.QuantGRU
+
+
+def test_a_bag_of_embeddings_is_said_to_stay_float():
+    model = nn.Sequential(nn.EmbeddingBag(500, 8), nn.Linear(8, 2)).eval()
+    with pytest.warns(UserWarning, match="(?s)99% .*In place of `nn.EmbeddingBag`"):
+        core.quantize(model, "standard", torch.randint(500, (2, 3)), embedding_bits=8)
+    with pytest.warns(UserWarning, match="0 stay in float"):
+        core.quantize_layers(model, weight_quant=Int(8), embedding_quant=Int(8))
+
+
+def test_packed_data_is_refused_by_name():
+    packed = nn.utils.rnn.pack_sequence([torch.randn(3, 4), torch.randn(2, 4)])
+    for data in ([packed], [(packed,)], [{"input": packed}]):
+        with pytest.raises(core.ConfigError, match="holds a PackedSequence"):
+            core.calibrate(qnn.QuantGRU(4, 4, input_quant=Int(8)), data)
+
+
+def test_a_limit_that_leaves_no_weights_is_named():
+    x = torch.rand(16, 64)
+    quantized = core.quantize(nn.Sequential(nn.Linear(64, 8)).eval(), "qonnx", x, accumulator_bits=8)
+    with pytest.warns(UserWarning, match="`accumulator_bits` has widened"):
+        core.calibrate(quantized, [x])
+
+
 def test_an_embedding_that_calls_the_function_is_converted():
     class Scaled(nn.Embedding):
         def forward(self, ids):
@@ -178,8 +216,8 @@ def test_weights_alone_follow_an_override_to_float():
         ("standard", {"act_bits": None, "dynamic": True}, "needs quantized activations"),
         ("standard", {"embedding_bits": 0}, "`embedding_bits` cannot be 0"),
         ("standard", {"recurrent": "yes"}, "a bool"),
-        ("finn", {"group_size": 8}, "(?s)for each group.*without `group_size`"),
-        ("int8", {"dynamic": True}, "(?s)at run time.*without `dynamic`"),
+        ("finn", {"group_size": 8}, "(?s)for each group.*leave out `group_size`"),
+        ("int8", {"dynamic": True}, "(?s)at run time.*Leave out `dynamic=True`"),
     ],
 )
 def test_bad_options_raise(target, options, message):

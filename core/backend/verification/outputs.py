@@ -156,12 +156,18 @@ def verify_file(
     return Verification(exact, executor, description, samples, largest, layers, relative)
 
 
-def noise_warnings(verification: Verification) -> list[Problem]:
+def noise_warnings(prepared: Prepared, verification: Verification) -> list[Problem]:
     """Float noise is allowed. But where many values sit exactly on a boundary, it decides what the network computes."""
-    remedy = "Use `power_of_two=True` for its scale, and for the weights and the inputs of the layer before it."
+    usual = "Use `power_of_two=True` for its scale, and for the weights and the inputs of the layer before it."
+    remedies = {
+        site.name: "Its input has few levels, which fall on ties. Give that input 8 bits, or remove this quantizer."
+        for site in prepared.sites.values()
+        if site.quantizes and site.output_grid is not None and site.output_grid.dynamic
+    }
     message = "float noise decides {:.1%} of its codes, so the file differs there."
     shares = {name: match.moved_share for name, match in verification.layers.items()}
-    return [Problem(name, message.format(x), remedy, "warning") for name, x in shares.items() if x > _NOTABLE_SHARE]
+    noisy = {name: message.format(share) for name, share in shares.items() if share > _NOTABLE_SHARE}
+    return [Problem(name, cause, remedies.get(name, usual), "warning") for name, cause in noisy.items()]
 
 
 def _earliest_fault(prepared: Prepared, differences: list[Difference], executor: str) -> VerificationError:

@@ -17,14 +17,14 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 from torch.utils.weak import WeakIdKeyDictionary
 
-from core._torch import base_of, private, version_of
+from core._torch import base_of, version_of
 from core.errors import TraceError
 from core.graph import wrappers
 from core.graph.notes import annotate, notes
 from core.graph.recording.lines import model_line, numbers_nearby, traced_origin
+from core.graph.recording.loops import shortened
 from core.graph.runtime import on_a_copy
 from core.nn import QuantLayer
-from core.nn.recurrence import Recurrence
 from core.tensor import QuantTensor
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact
@@ -102,7 +102,7 @@ class Recorder(TorchFunctionMode):
         node_args, node_kwargs = map_leaves(self._node, (args, kwargs))
         first = exact(args[0]) if args else None
         version = version_of(first) if isinstance(first, Tensor) else None
-        result = run(function, *map_leaves(wrappers.unwrap, (args, kwargs)))
+        result = run(shortened(function, function, args), *map_leaves(wrappers.unwrap, (args, kwargs)))
         reads_values = name in VALUE_READS and self._among(self._varying, (node_args, node_kwargs))
         reads_count = name in (*_SIZES, "__len__") and self._among(self._ragged, node_args[:1])
         if (reads_values or reads_count) and not self.in_hook:
@@ -153,8 +153,7 @@ class Recorder(TorchFunctionMode):
             node = self._add("call_module", path, node_args, node_kwargs, "layer")
             annotate(node, name=path or self._root, layer=layer)
             args, kwargs = map_leaves(wrappers.unwrap, (args, kwargs))
-            if isinstance(layer, nn.RNNBase | Recurrence) and args and isinstance(args[0], private("FakeTensor") or ()):
-                return self._bind(_outline_of_loop(layer, forward, *args, **kwargs), node)
+            forward = shortened(layer, forward, args)
             if isinstance(layer, QuantLayer):  # as one torch call, so that its many small ones do not come through here
                 return self._bind(handle_torch_function(functools.partial(forward, *args, **kwargs), ()), node)
             return self._bind(forward(*args, **kwargs), node)
@@ -252,13 +251,6 @@ class Recorder(TorchFunctionMode):
             (node, version), base = self._known[target], base_of(target)
             if base_of(value) is (target if base is None else base) and version_of(target) == version + 1:
                 self._bind(target, node)
-
-
-def _outline_of_loop(layer: nn.Module, forward: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """For an input without data, one step tells the shapes. Thousands would take minutes."""
-    time = int(getattr(layer, "batch_first", False) and x.dim() == 3)
-    first, *states = forward(x.narrow(time, 0, 1), *args, **kwargs)
-    return first.repeat_interleave(x.shape[time], time), *states
 
 
 def function_name(function: Callable[..., Any]) -> str:

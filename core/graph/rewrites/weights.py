@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from core.graph.module import Scope
 from core.graph.notes import notes
+from core.graph.recording.loops import LOOP_FUNCTIONS
 from core.graph.rewrites.editor import Editor, called_name, is_activation
 from core.graph.signatures import named_arguments
 from core.nn import QuantConv1d, QuantConv2d, QuantEmbedding, QuantLinear
@@ -42,6 +43,7 @@ def convert_weighted(editor: Editor) -> None:
     for node in editor.graph.find_nodes(op="call_module"):
         if isinstance(editor.layer(node), WeightedLayer):
             node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+    editor.left_in_float += [notes(node).name for node in editor.graph.nodes if node.target in LOOP_FUNCTIONS]
     for node in editor.nodes():
         if called_name(node).startswith(_OTHER_PRODUCTS) and not _convert_call(editor, node, made):
             operands = [x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]

@@ -175,3 +175,14 @@ def test_a_loop_takes_first_states_and_a_fault_in_it_fails_verification():
     scale.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(1.02), scale.name))
     with pytest.raises(core.VerificationError, match="cell_l0"):
         core.verify(layer, artifact, [{"input": x, "hx": state}])
+
+
+def test_ties_at_a_dynamic_quantizer_get_a_remedy_that_works():
+    model, tokens = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 8)).eval(), torch.randint(1000, (2, 12))
+    options = {"weight_bits": 4, "act_bits": None, "group_size": 32}
+    with pytest.warns(UserWarning, match="Give that input 8 bits, or remove this quantizer"):
+        core.export(core.quantize(model, "standard", tokens, embedding_bits=4, **options), "standard", tokens)
+    for remedy in ({"embedding_bits": 8}, {"embedding_bits": 4, "overrides": {"*.input_quant": None}}):
+        report = core.check(core.quantize(model, "standard", tokens, **options, **remedy), "standard")
+        assert report.ok
+        assert not any("noise" in problem.message for problem in report.problems)
