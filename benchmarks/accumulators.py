@@ -75,9 +75,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder with mnist.npz")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--validate", action="store_true", help="measure on the end of the training set, for tuning")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    data, rows = mnist.load(args.data), []
+    data, rows = mnist.load(args.data, args.validate), []
     for name, build in NETWORKS.items():
         floats = []
         for seed in range(args.seeds):
