@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from core.workflow.save_integers import save_integers
     from core.workflow.summary import summary
     from core.workflow.targets import targets
+    from core.workflow.unquantized import unquantized
     from core.workflow.verify import verify
     from core.workflow.write_report import write_report
 
@@ -68,6 +69,7 @@ __all__ = [
     "summary",
     "targets",
     "testing",
+    "unquantized",
     "verify",
     "write_report",
 ]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from core._options import require, strict_keywords
@@ -16,6 +17,8 @@ from core.ptq.batches import Batches, checked, progress_bar, running
 from core.ptq.headroom import Headroom
 from core.ptq.transaction import transaction
 from core.quant import Quantizer, distributed
+from core.quant.base import not_calibrated
+from core.quant.observer import Observer
 from core.quant.provisional import quantizers_of
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule, as_rule
@@ -92,6 +95,25 @@ def set_scales(
     return head
 
 
+def observe(model: nn.Module, batches: Sequence[Inputs], rule: ScaleRule | None) -> dict[Any, Observer]:
+    """Sets the scales for a trial. Returns what each quantizer has seen, so that another rule can be tried too."""
+    quantizers = quantizers_of(model)
+    with _calibrating(quantizers, rule, ()):
+        for index, inputs in enumerate(batches):
+            with running(model, inputs, index):
+                inputs.cloned().call(model)
+        observers = {x: x._observer for x in quantizers if isinstance(x, TrackingQuantizer) and x._observer}
+    for quantizer in (x for x in observers if not x.calibrated):  # a branch that only other samples take
+        quantizer.start_from(torch.ones_like(quantizer.scale), torch.zeros_like(quantizer.scale))
+    return observers
+
+
+def require_scales(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, Quantizer) and not module.calibrated:
+            raise not_calibrated(path)
+
+
 def warn_of_losses(model: nn.Module, calls: list[Inputs]) -> None:
     with grouped_warnings():
         for loss in find_losses(model, calls, is_real_data=True):
@@ -116,7 +138,7 @@ def _calibrating(quantizers: Sequence[Quantizer], rule: ScaleRule | None, groups
     with contextlib.ExitStack() as stack:
         for each in quantizers:
             if isinstance(each, TrackingQuantizer) and each.is_activation:
-                is_overruled = isinstance(rule, Headroom) and not each.seeks_least_error  # the default yields to a spec
+                is_overruled = isinstance(rule, Headroom) and not rule.serves(each)
                 stack.enter_context(each.calibrating(None if is_overruled else rule, groups))
             else:
                 stack.enter_context(each.calibrating())

@@ -10,18 +10,29 @@ from core.graph.notes import notes
 from core.nn.weighted import WeightedLayer
 from core.ptq.walks import Walk
 
+_SHARE_OF_MEAN = 0.01
+
 
 @attrs.define
 class Channels:
     """For each channel of a tensor, or each feature of a flattened one."""
 
     peak: Tensor
+    sums: Tensor
     squares: Tensor
     count: int
 
     @property
     def power(self) -> Tensor:
         return self.squares / self.count
+
+    @property
+    def variance(self) -> Tensor:
+        """With a small share of the power, so that it is above 0 for one sample too."""
+        return (self.power - (1 - _SHARE_OF_MEAN) * (self.sums / self.count).square()).clamp(min=0)
+
+    def divide(self, factors: Tensor) -> None:
+        self.sums, self.squares = self.sums / factors, self.squares / factors.square()
 
 
 class Survey:
@@ -61,8 +72,9 @@ class Survey:
         x, axis = x.float()[None], axis % x.dim() + 1
         dims = [dim for dim in range(x.dim()) if dim != axis]
         peak, squares = torch.maximum(x.amax(dims), -x.amin(dims)), x.square().sum(dims)
-        seen = self._seen.setdefault(key, Channels(peak, torch.zeros_like(squares), 0))
+        seen = self._seen.setdefault(key, Channels(peak, torch.zeros_like(squares), torch.zeros_like(squares), 0))
         seen.peak, seen.squares = torch.maximum(seen.peak, peak), seen.squares + squares
+        seen.sums += x.sum(dims)
         seen.count += x.numel() // len(peak)
 
 

@@ -9,26 +9,24 @@ from core.errors import CalibrationError
 from core.graph.inputs import Inputs
 from core.graph.notes import notes
 from core.ptq.balance import best_factors, by_input
-from core.ptq.batches import first_calls, progress_bar, running
+from core.ptq.batches import progress_bar, running
 from core.ptq.channels import Survey
 from core.ptq.regions import Region, find_regions
 from core.ptq.walks import Route, Walk, routes_of
 from core.quant.quantizers import TrackingQuantizer
 
-_ENOUGH_BYTES = 1 << 25  # of input, for the channels' sizes
 
-
-def equalize_regions(model: nn.Module, batches: Sequence[Inputs], progress: bool) -> None:
-    """Raises `TraceError` if the model cannot be recorded."""
+def equalize_regions(model: nn.Module, batches: Sequence[Inputs], progress: bool) -> set[str]:
+    """Returns the paths of the layers whose inputs it has balanced. Raises `TraceError` if the model cannot be recorded."""
     routes = routes_of(model, batches)
     steps = Walk(routes[0], routes[0].example, {}).steps()
     shapes = {node: x.shape for node, x in steps if isinstance(x, Tensor) and x.is_floating_point()}
     regions = find_regions(model, routes[0].graph, shapes)
     if not regions or any(_calls(route) != _calls(routes[0]) for route in set(routes)):
-        return
+        return set()
     axes = {node: region.axis for region in regions for node in (*region.sources, *region.sinks, *region.quantizers)}
     survey = Survey(axes, axes)
-    with progress_bar(first_calls(iter(batches), _ENOUGH_BYTES)[0], "Equalizing", "batch", progress) as bar:
+    with progress_bar(batches, "Equalizing", "batch", progress) as bar:
         for index, inputs in enumerate(bar):
             with running(model, inputs, index):
                 survey.observe(Walk(routes[index], inputs, {}))
@@ -40,6 +38,7 @@ def equalize_regions(model: nn.Module, batches: Sequence[Inputs], progress: bool
     for quantizer in (each for node in axes for each in notes(node).layer.children()):
         if isinstance(quantizer, TrackingQuantizer):
             quantizer.forget_scale()
+    return {str(node.target) for region in regions for node in region.sinks}
 
 
 def _calls(route: Route) -> list[Any]:
@@ -53,9 +52,9 @@ def _rescale(region: Region, factors: Tensor, survey: Survey) -> None:
         layer.weight /= factors.view(-1, *[1] * (layer.weight.dim() - 1))
         if layer.bias is not None:
             layer.bias /= factors
-        survey.result(node).squares /= factors.square()
+        survey.result(node).divide(factors)
     for node in region.sinks:
         layer, channels = notes(node).layer, survey.input(node)
         each, weight = factors.repeat_interleave(len(channels.peak) // region.channels), by_input(layer)
         layer.weight.copy_((weight * each.view(len(weight), 1, -1, 1)).reshape(layer.weight.shape))
-        channels.squares /= each.square()
+        channels.divide(each)

@@ -69,25 +69,39 @@ def bounds(layer: WeightedLayer, weight: Tensor) -> tuple[Tensor, Tensor]:
     quantizer = layer.weight_quant
     if not isinstance(quantizer, FollowingQuantizer) or not isinstance(quantizer.rule, EXTREME_RULES):
         return torch.full_like(weight, -torch.inf), torch.full_like(weight, torch.inf)
-    by_output = layer.weight_by_output(weight)
-    rows = quantizer.form.rows(by_output)
-    places = quantizer.form.rows(torch.arange(weight.numel(), device=weight.device).view(by_output.shape))
-    smallest, largest = rows.min(1, keepdim=True), rows.max(1, keepdim=True)
-    if quantizer.form.symmetric:
-        largest = rows.abs().max(1, keepdim=True)
-        low, high, extremes = -largest.values, largest.values, largest.indices
-    else:
-        low, high, extremes = smallest.values, largest.values, torch.cat([smallest.indices, largest.indices], 1)
-
-    def spread(bound: Tensor) -> Tensor:
-        flat = weight.new_empty(weight.numel())
-        flat[places], flat[places.gather(1, extremes)] = bound.expand_as(rows), rows.gather(1, extremes)
-        return layer.weight_as_stored(flat.view(by_output.shape))
-
-    low, high = spread(low), spread(high)
+    by_output, (low, high) = layer.weight_by_output(weight), ranges(layer, weight)
+    rows, places = quantizer.form.rows(by_output), _places(layer)
+    ends = [rows.abs().argmax(1)] if quantizer.form.symmetric else [rows.argmin(1), rows.argmax(1)]
+    is_extreme = torch.zeros(weight.numel(), dtype=torch.bool, device=weight.device)
+    is_extreme[places.gather(1, torch.stack(ends, 1))] = True
+    is_extreme = layer.weight_as_stored(is_extreme.view(by_output.shape))
+    low, high = torch.where(is_extreme, weight, low), torch.where(is_extreme, weight, high)
     if pair_limit(layer) is None:
         return low, high
     grouped = by_group(layer, weight)
     largest_pair = pair_sums(by_output).argmax(1).view(*grouped.shape[:2], 1)
     is_pinned = as_weight(layer, torch.arange(grouped.shape[2], device=weight.device) // 2 == largest_pair)
     return torch.where(is_pinned, weight, low), torch.where(is_pinned, weight, high)
+
+
+def ranges(layer: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """For each weight, the extremes of those that share its scale. In a symmetric format, they mirror each other."""
+    form = layer.weight_quant.form
+    low, high = form.rows(layer.weight_by_output(weight)).aminmax(dim=1)
+    if form.symmetric:
+        low, high = torch.minimum(low, -high), torch.maximum(-low, high)
+    return spread(layer, low), spread(layer, high)
+
+
+def spread(layer: Any, each: Tensor) -> Tensor:
+    """From a value for each scale to one for each weight."""
+    form, by_output = layer.weight_quant.form, layer.weight_by_output(layer.weight)
+    each = each.reshape(form.scale_shape(by_output, layer.weight_quant))
+    each = each if form.blocks is None else form.blocks.spread(each, by_output.shape)
+    return layer.weight_as_stored(each.expand(by_output.shape))  # type: ignore[no-any-return]
+
+
+def _places(layer: Any) -> Tensor:
+    """For each scale, the indices of its weights."""
+    shape = layer.weight_by_output(layer.weight).shape
+    return layer.weight_quant.form.rows(torch.arange(shape.numel(), device=layer.weight.device).view(shape))  # type: ignore[no-any-return]

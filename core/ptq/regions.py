@@ -41,6 +41,7 @@ class Region:
         sources: The calls of convolutions, linear layers and batch norms that give the tensors.
         sinks: Those of the convolutions and linear layers that read them.
         quantizers: The nodes that round them.
+        reach: For each of those, the sinks after it, with the share of its noise that average pools leave.
     """
 
     channels: int
@@ -48,6 +49,7 @@ class Region:
     sources: list[fx.Node] = attrs.field(factory=list)
     sinks: list[fx.Node] = attrs.field(factory=list)
     quantizers: list[fx.Node] = attrs.field(factory=list)
+    reach: dict[fx.Node, dict[fx.Node, float]] = attrs.field(factory=dict)
 
 
 def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, torch.Size]) -> list[Region]:
@@ -64,7 +66,7 @@ def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, tor
             and all(x is None or uses[id(x)] == 1 for x in (layer.weight, layer.bias))
             and layer.weight is not None
         )
-        return is_own and all(_adapts(each) for each in layer.children())
+        return is_own and all(adapts(each) for each in layer.children())
 
     regions, seen = [], set[fx.Node]()
     for node in graph.nodes:
@@ -74,8 +76,23 @@ def find_regions(model: nn.Module, graph: fx.Graph, shapes: Mapping[fx.Node, tor
             is_closed = all([_join(region, members, member, shapes, can_change) for member in members])  # noqa: C419
             seen.update(members)
             if is_closed and region.sinks and axis != 0 and not exposed & {member.target for member in members}:
+                region.reach = {x: _reach(x, region, members, shapes) for x in region.quantizers}
                 regions.append(region)
     return regions
+
+
+def _reach(start: fx.Node, region: Region, members: list[fx.Node], shapes: Any) -> dict[fx.Node, float]:
+    shares, found = {start: 1.0}, {}
+    for node in start.graph.nodes:
+        if before := [x for x in node.all_input_nodes if x in shares]:
+            share, layer = max(shares[x] for x in before), notes(node).layer
+            name = function_name(node.target) if callable(node.target) else type(layer).__name__.lower()
+            if node in region.sinks:
+                found[node] = share
+            elif node in members and node not in region.sources:
+                averages = "avg" in name or name == "mean"
+                shares[node] = share * (shapes[node].numel() / shapes[before[0]].numel() if averages else 1)
+    return found
 
 
 def _read_in_training(model: nn.Module) -> set[Any]:
@@ -130,7 +147,7 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
         return False
     layer, name = notes(node).layer, function_name(node.target).strip("_") if callable(node.target) else ""
     if layer is not None:
-        if not all(_adapts(each) for each in layer.children() if isinstance(each, Quantizer)):
+        if not all(adapts(each) for each in layer.children() if isinstance(each, Quantizer)):
             return False
         if isinstance(layer, QuantLayer) and layer.homogeneous:
             return len(operands) == 1 and region.axis == 1 and operands[0][:2] == shapes[node][:2]
@@ -158,12 +175,14 @@ def _passes(node: fx.Node, region: Region, shapes: Mapping[fx.Node, torch.Size])
     return spelled in ("upsample", "interpolate") or _POOLS.get(spelled) == len(before) - 2
 
 
-def _adapts(quantizer: nn.Module) -> bool:
+def adapts(quantizer: nn.Module, any_format: bool = False) -> bool:
     """Whether its scale will follow the rescaled tensor, and it stands for no function of its own, as a sign does."""
     if isinstance(quantizer, RuleQuantizer):
-        if quantizer.form.blocks is not None or quantizer.form.accumulator_bits is not None:
-            return False  # the estimate of the noise knows neither
-        unit = quantizer.form.grid(torch.ones(()), None)
+        form = quantizer.form
+        if form.accumulator_bits is not None or (form.blocks is not None and not any_format):
+            return False  # the estimate of the noise does not know it
+        unit = form.grid(torch.ones(()), None)
         is_linear = unit.is_uniform if quantizer.is_activation else unit.is_integer
+        is_linear |= any_format and form.minifloat is not None
         return is_linear and not isinstance(quantizer.rule, Fixed)
     return isinstance(quantizer, BiasQuantizer)

@@ -10,6 +10,7 @@ from core.errors import ConfigError
 from core.graph.foreign import refuse_brevitas
 from core.graph.isolation import eval_mode
 from core.nn import QuantLayer
+from core.nn.gain import ChannelGain
 from core.nn.kernel import without_kernels
 from core.quant.provisional import quantizers_of
 from core.quant.snapshot import Snapshot
@@ -19,13 +20,18 @@ from core.quant.snapshot import Snapshot
 def transaction(model: nn.Module, tensors: Iterable[Tensor] = ()) -> Iterator[None]:
     """Eval mode without gradients. After an error or Ctrl-C, the quantizers and `tensors` are as they were."""
     refuse_brevitas(model)
-    quantizers = quantizers_of(model)
-    if not quantizers:
+    if not quantizers_of(model):
         remedy = "Pass what `core.quantize` returned, or build it from the layers of `core.nn`."
         raise ConfigError("it has no quantizer to calibrate.", remedy, type(model).__name__)
-    # A layer's attributes hold what it last saw, and the model's the shapes that calibration saw.
-    parts = [part for quantizer in quantizers for part in quantizer.modules()]
-    noting = [module for module in model.modules() if module is model or isinstance(module, QuantLayer)]
-    with without_kernels(noting), eval_mode(model), torch.no_grad():  # noqa: SIM117
-        with Snapshot(parts, tensors, noting).restored_on_failure():
+    with without_kernels(model.modules()), eval_mode(model), torch.no_grad():  # noqa: SIM117
+        with snapshot_of(model, tensors).restored_on_failure():
             yield
+
+
+def snapshot_of(model: nn.Module, tensors: Iterable[Tensor] = ()) -> Snapshot:
+    """Of the quantizers, the gains and `tensors`."""
+    parts = [part for quantizer in quantizers_of(model) for part in quantizer.modules()]
+    gains = [module for module in model.modules() if isinstance(module, ChannelGain)]
+    # A layer's attributes hold what it last saw, and the model's the shapes that calibration saw.
+    noting = [module for module in model.modules() if module is model or isinstance(module, QuantLayer)]
+    return Snapshot([*parts, *gains], tensors, noting)

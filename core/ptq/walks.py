@@ -74,19 +74,19 @@ def _evaluate(originals: Mapping[int, Tensor] | None, node: fx.Node, values: Val
     values = {source: _laid_out(values[source], node) for source in node.all_input_nodes}
     if originals is None or node.op != "call_module" or is_scripted(notes(node).layer):
         return evaluate(node, values)
-    layer = _as_it_was(notes(node).layer, originals)
+    layer = as_it_was(notes(node).layer, originals)
     for slot in slots_of(layer) if isinstance(layer, QuantLayer) else ():
         setattr(layer, slot, None)
     args, kwargs = map_leaves(plain, arguments(node, values))
     return map_leaves(plain, layer(*args, **kwargs))
 
 
-def _as_it_was(layer: nn.Module, originals: Mapping[int, Tensor]) -> nn.Module:
+def as_it_was(layer: nn.Module, originals: Mapping[int, Tensor]) -> nn.Module:
     layer = bare(layer)
     for members in (layer._parameters, layer._buffers):
         members.update({name: originals[id(x)] for name, x in members.items() if id(x) in originals})  # type: ignore[misc]
     if isinstance(layer, QuantProjection):
-        layer.borrow_from(_as_it_was(layer.owner, originals))
+        layer.borrow_from(as_it_was(layer.owner, originals))
     return layer
 
 

@@ -24,7 +24,8 @@ _NATIVE_BITS = 24
 
 
 def accumulator_bits_of(quantizer: Any) -> int | None:
-    return quantizer.form.accumulator_bits if isinstance(quantizer, RuleQuantizer) else None
+    is_active = isinstance(quantizer, RuleQuantizer) and quantizer._bypass is None
+    return quantizer.form.accumulator_bits if is_active else None
 
 
 def input_range(grid: Grid) -> tuple[Any, Any]:

@@ -33,6 +33,7 @@ class Quantizer(nn.Module, ABC):
     widens: bool = True
     constraint: Callable[[Tensor], Tensor] | None = None
     _fuses: ClassVar[bool] = False  # whether `grid` needs neither the tensor's gradient nor its grid
+    _bypass: Callable[[Any], Any] | None = None  # stands in for `forward` inside `core.unquantized`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -67,6 +68,8 @@ class Quantizer(nn.Module, ABC):
         """Moves `x` onto its grid. A layer passes `min_scale` to keep an integer bias in range."""
         if not x.dtype.is_floating_point:
             raise ConfigError(f"the input is {x.dtype}, not floating point.", "Convert it with `.float()`.", self)
+        if self._bypass is not None:
+            return self._bypass(x)  # type: ignore[no-any-return]
         return self._quantized(x, input_grid, min_scale, relu=False)
 
     def _quantized(self, x: Any, input_grid: Grid | None, min_scale: Tensor | None, relu: bool) -> QuantTensor:
@@ -106,7 +109,10 @@ class Quantizer(nn.Module, ABC):
 
     @property
     def _is_watched(self) -> bool:
-        return is_watched(self)
+        return self._bypass is not None or is_watched(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_bypass"}
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from core.quant import distributed
 from core.quant.reservoir import Reservoir, subsampled
 from core.quant.scale_rules import Fit, ScaleRule
 
-_PASSING_SAMPLE = 1 << 18  # values of a batch, for the scale that the layers after the quantizer see
+_PASSING_SAMPLE = 1 << 16  # values of a batch, for the scale that the layers after the quantizer see
 
 
 class Observer:

@@ -49,6 +49,8 @@ class Recipe:
             becomes a sigmoid and a product. A gate, which is a sigmoid or a hard one, gets 8 bits from 0 to 1.
         integer_only: Whether the target has no float arithmetic between layers. Then pools get quantized inputs too,
             and all readers of a quantized tensor get the quantized values.
+        channel_gains: Whether `ptq` may multiply a linear layer's float input by a constant for each feature, where
+            no layer before can take those factors. The target must then run that product.
         run_time_input: Where there are no calibrated activations, gives the spec for a layer's input, or None. It gets
             the layer, its weight's spec, the caller's `act_bits`, and how many layers with weights read that input.
             `act_bits` is None for weights alone: the answer is then how the target rounds inputs unasked. Without
@@ -70,6 +72,7 @@ class Recipe:
     float_joins: bool = False
     integer_joins: bool = False
     integer_only: bool = False
+    channel_gains: bool = False
     run_time_input: Callable[[nn.Module, Spec, int | LearnedBits | None, int], Spec | None] | None = None
 
     def __attrs_post_init__(self) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from core.backend import BaseManager
 from core.backend.registry import Registry
 from core.graph.rewrites.editor import Editor
+from core.graph.rewrites.gains import add_gains
 from core.graph.rewrites.joins import JoinPlacement
 from core.graph.rewrites.placement import Placement
 from core.graph.rewrites.weights import convert_later_layers
@@ -57,6 +58,8 @@ class Filling:
         for twin, is_unsigned in twins.items() if formats.needs_calibration else ():
             self._fill_activations(twin, is_unsigned)
         self._fill_weights()
+        if recipe.channel_gains and formats.needs_calibration:
+            add_gains(editor)
         self.later = [(layer, slot) for twin in twins for layer in weighted_layers(twin) for slot in slots_of(layer)]
 
     def _fill_activations(self, twin: nn.Module, is_unsigned: bool) -> None:

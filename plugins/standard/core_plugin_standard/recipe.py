@@ -37,5 +37,6 @@ RECIPE = Recipe(
     activation=Int(8, symmetric=False),
     quantize_results_of=(QuantConv1d, QuantConv2d, QuantConv3d),
     integer_joins=True,
+    channel_gains=True,
     run_time_input=_run_time_input,
 )

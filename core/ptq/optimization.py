@@ -1,0 +1,217 @@
+"""Runs the methods one after another, and keeps each only if it helps on held-out data."""
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+from torch import Tensor, nn
+
+from core._tables import as_html, as_text
+from core._torch import comes_from
+from core.errors import TraceError, warn
+from core.graph.inputs import Inputs
+from core.nn import QuantLayer
+from core.nn.composite import CompositeLayer
+from core.ptq.batches import size_of
+from core.ptq.calibration import observe, set_scales
+from core.ptq.equalization import equalize_regions
+from core.ptq.feeds import changeable, copies_of
+from core.ptq.fitting import feed_for, fit_layers
+from core.ptq.headroom import Headroom
+from core.ptq.holdout import Split, count_of, first_of, split
+from core.ptq.outputs import Judge, helps
+from core.ptq.reconstruction import reconstruct
+from core.ptq.smoothing import smooth
+from core.ptq.transaction import snapshot_of
+from core.quant.provisional import quantizers_of
+from core.quant.quantizers import TrackingQuantizer
+from core.quant.scale_rules import ScaleRule
+
+_ENOUGH_SAMPLES = 32
+_TRIAL_VALUES, _TRIAL_SAMPLES = 1 << 26, 4  # the activations that set the scales of a trial, and the fewest samples
+_SURVEY_VALUES = 3 << 26, 1 << 30  # those that equalization looks at, for each effort
+_HEADER = ("Step", "SQNR before (dB)", "After (dB)", "Gain (dB)", "Kept")
+
+
+@attrs.frozen
+class Step:
+    """What one method did to the SQNR of the model's outputs on the held-out samples.
+
+    Attributes:
+        name: `equalize`, `headroom`, `gptq` (with bias correction) or `learned rounding`.
+        before: In dB.
+        after: In dB.
+        kept: If not, the step was undone.
+    """
+
+    name: str
+    before: float
+    after: float
+    kept: bool
+
+    @property
+    def gain(self) -> float:
+        return 0.0 if self.after == self.before else self.after - self.before
+
+
+@attrs.frozen(repr=False)
+class Optimization:
+    """What `optimize` returns. It prints as a table.
+
+    Attributes:
+        steps: Those that were tried, in order. The first two are judged with scales from a part of the data.
+        sqnr: That of the result on the held-out samples, in dB. None if there were none.
+        samples: How many the steps learned from.
+        held_out: How many judged them. These also serve the last calibration.
+    """
+
+    steps: tuple[Step, ...]
+    sqnr: float | None
+    samples: int
+    held_out: int
+
+    def __repr__(self) -> str:
+        return f"{as_text(_HEADER, self._rows(), (1, 2, 3))}\n{self._totals()}" if self.steps else self._totals()
+
+    def _repr_html_(self) -> str:
+        return f"{as_html(_HEADER, self._rows(), (1, 2, 3))}<p>{self._totals()}</p>"
+
+    def _rows(self) -> Iterator[list[str]]:
+        for each in self.steps:
+            yield [
+                each.name,
+                f"{each.before:.1f}",
+                f"{each.after:.1f}",
+                f"{each.gain:+.1f}",
+                "yes" if each.kept else "no",
+            ]
+
+    def _totals(self) -> str:
+        if self.sqnr is None:
+            return "Calibrated only, since no sample could be held out."
+        return f"SQNR {self.sqnr:.1f} dB on {self.held_out} held-out samples, after learning from {self.samples}."
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """`time_budget` is None at the normal effort."""
+
+    rule: ScaleRule | None
+    time_budget: float | None
+    cache_bytes: int
+    progress: bool
+
+
+class _Trials:
+    """The steps so far, and the errors that the model has after them."""
+
+    def __init__(self, model: nn.Module, held: Sequence[Inputs]) -> None:
+        self.judge, self.steps = Judge(model, held), list[Step]()
+        self.errors: Tensor
+
+    def start(self) -> None:
+        self.errors = self.judge.errors()
+
+    def keeps(self, name: str) -> bool:
+        """Judges the model as it is now. If that is no better, the caller must undo the step."""
+        before, after = self.errors, self.judge.errors()
+        is_kept = helps(before, after)
+        self.steps.append(Step(name, self.judge.sqnr(before), self.judge.sqnr(after), is_kept))
+        self.errors = after if is_kept else before
+        return is_kept
+
+
+def run_steps(
+    model: nn.Module, batches: Sequence[Inputs], rest: Iterable[Inputs], count: int | None, options: Options
+) -> Optimization:
+    """`batches` are in the cache, and `rest` serve only calibration. `count` is the number of both."""
+    start, data, everything = time.monotonic(), split(model, batches), itertools.chain(batches, rest)
+    _warn_if_little(model, data)
+    if not data.held:
+        set_scales(model, everything, options.rule, options.progress, count)
+        return Optimization((), None, count_of(data.fit), 0)
+    trials = _Trials(model, data.held)
+    unset = [each for each in quantizers_of(model) if isinstance(each, TrackingQuantizer) and not each.calibrated]
+    has_room = _prepare(model, data, trials, options)
+    for quantizer in unset:  # or else one that no data reaches would keep a trial's scale
+        quantizer.forget_scale()
+    rule = Headroom(count_of(batches)) if has_room else options.rule
+    set_scales(model, everything, rule, options.progress, count)
+    trials.start()
+    room = options.cache_bytes - size_of(x for inputs in batches for x in inputs.tensors)
+    tensors, before = changeable(model), snapshot_of(model)
+    originals = copies_of(tensors)
+    fit_layers(feed_for(model, data, originals, room), options.progress)
+    if not trials.keeps("gptq"):
+        before.restore()
+        for x in tensors:
+            x.copy_(originals[id(x)])
+    if options.time_budget is not None:
+        before = snapshot_of(model, tensors)
+        reconstruct(feed_for(model, data, originals, room), start + options.time_budget, options.progress)
+        if not trials.keeps("learned rounding"):
+            before.restore()
+    return Optimization(tuple(trials.steps), trials.judge.sqnr(trials.errors), count_of(data.fit), count_of(data.held))
+
+
+def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -> bool:
+    """Equalizes if that helps, and returns whether headroom does. The scales are those of a trial."""
+    few = first_of(data.fit, max(_TRIAL_VALUES // data.values, _TRIAL_SAMPLES))
+    headroom = Headroom(count_of(few))
+    wants_room = options.rule is None and any(map(headroom.serves, quantizers_of(model)))
+    before = snapshot_of(model, rescalable(model))
+    observers = observe(model, few, options.rule)
+    trials.start()
+    calibrated = snapshot_of(model)
+    if equalize_all(model, data, options.progress, is_asked=False, thorough=options.time_budget is not None):
+        equalized = observe(model, few, options.rule)
+        if trials.keeps("equalize"):
+            observers = equalized
+        else:
+            before.restore()
+            calibrated.restore()
+    if not wants_room:
+        return False
+    for quantizer, observer in observers.items():
+        if headroom.serves(quantizer) and (fit := observer.result(quantizer, headroom, ())):
+            quantizer.start_from(*fit)
+    return trials.keeps("headroom")
+
+
+def equalize_all(model: nn.Module, data: Split, progress: bool, is_asked: bool, thorough: bool = False) -> bool:
+    """Returns whether anything was rescaled. Unless it `is_asked`, it spares what a model's other methods could read."""
+    batches = first_of(data.fit, max(_SURVEY_VALUES[thorough] // data.values, _TRIAL_SAMPLES))
+    is_careful, done, failure = not is_asked and _has_own_code(model), set[str](), None
+    try:
+        done = done if is_careful else equalize_regions(model, batches, progress)
+    except TraceError as error:
+        failure = error
+    is_smoothed = smooth(model, batches, done, is_careful, progress)
+    if failure is not None and is_asked and not is_smoothed:
+        raise failure
+    return is_smoothed or bool(done)
+
+
+def rescalable(model: nn.Module) -> list[Tensor]:
+    """The tensors that any method may change, apart from the quantizers' own."""
+    return [*changeable(model), *[x for x in model.parameters() if x.dim() == 1]]
+
+
+def _has_own_code(module: nn.Module) -> bool:
+    """A quantized layer's code sees only that layer's inputs."""
+    if isinstance(module, QuantLayer | CompositeLayer):
+        return False
+    return not comes_from(type(module), "core", "torch") or any(map(_has_own_code, module.children()))
+
+
+def _warn_if_little(model: nn.Module, data: Split) -> None:
+    samples, name = count_of(data.fit) + count_of(data.held), type(model).__name__
+    remedy = f"Pass at least {_ENOUGH_SAMPLES} samples, and about a hundred if you can."
+    if not data.held and samples > 1:
+        cause = "it takes only whole batches, and one batch is too little data to hold any out. It was only calibrated."
+        warn(cause, "Pass several batches.", name)
+    elif not data.held:
+        warn("one sample is too little data to hold any out, so it was only calibrated.", remedy, name)
+    elif samples < _ENOUGH_SAMPLES:
+        warn(f"{samples} samples are too little data to set its ranges well, or to judge the steps.", remedy, name)
