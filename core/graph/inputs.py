@@ -96,6 +96,11 @@ class Inputs:
         bound = inspect.BoundArguments(self.signature, named)
         return bound.args, {**bound.kwargs, **arguments}
 
+    def as_example(self) -> Any:
+        """The same call, as the verbs take it."""
+        args, kwargs = self.as_call(self.tensors)
+        return self.tree.join(self.tensors) if kwargs else args
+
     def replace(self, tensors: Sequence[Tensor]) -> "Inputs":
         return Inputs(self.tree, tensors, self.signature)
 

@@ -24,9 +24,15 @@ def note_revision(model: nn.Module, added: Collection[Slot], retired: Collection
     for layer, slot in retired:
         setattr(layer, slot, None)
     new = [(paths[layer], slot) for layer, slot in added if getattr(layer, slot) is not None]
-    limited = [path for each, path in paths.items() if isinstance(each, FollowingQuantizer) and each.form.pair_limit]
     vars(model).update(_spares=spares | dict.fromkeys(new), _is_earlier=False)
-    vars(model)["_revision"] = [".".join(each) for each in new], [".".join(each) for each in spares], limited
+    vars(model)["_revision"] = [".".join(each) for each in new], [".".join(each) for each in spares], []
+    note_pair_limits(model)
+
+
+def note_pair_limits(model: nn.Module) -> None:
+    """A checkpoint that lacks one of the limits which the model has now is of the earlier revision."""
+    limited = [path for path, x in model.named_modules() if isinstance(x, FollowingQuantizer) and x.form.pair_limit]
+    vars(model)["_revision"] = *vars(model)["_revision"][:2], limited
 
 
 @contextlib.contextmanager

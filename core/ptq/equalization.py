@@ -17,7 +17,7 @@ from core.quant.quantizers import TrackingQuantizer
 
 
 def equalize_regions(model: nn.Module, batches: Sequence[Inputs], progress: bool) -> set[str]:
-    """Returns the paths of the layers whose inputs it has balanced. Raises `TraceError` if the model cannot be recorded."""
+    """Returns the paths of the layers whose inputs it has balanced. Raises `TraceError` if tracing fails."""
     routes = routes_of(model, batches)
     steps = Walk(routes[0], routes[0].example, {}).steps()
     shapes = {node: x.shape for node, x in steps if isinstance(x, Tensor) and x.is_floating_point()}

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -36,7 +36,7 @@ class Split:
 
 
 def split(model: nn.Module, batches: Sequence[Inputs], holds_out: bool = True) -> Split:
-    """A quarter of a few samples is held out, and an eighth of many. A model that takes only whole batches gets them."""
+    """A quarter of a few samples is held out, and an eighth of many. A model that needs whole batches gets them."""
     with Bypass(model).of_all():
         values = _values_of_a_sample(model, batches)
         parts = _parts(batches, holds_out, max(_BATCH_VALUES // values, 1))
@@ -47,6 +47,24 @@ def split(model: nn.Module, batches: Sequence[Inputs], holds_out: bool = True) -
             parts = list(zip(batches, map(bool, _held_counts([1] * len(batches), holds_out)), strict=True))
     random.Random(0).shuffle(parts)
     return Split([x for x, is_held in parts if not is_held], [x for x, is_held in parts if is_held], values)
+
+
+def in_small_batches(model: nn.Module, stream: Iterable[Inputs]) -> Iterator[Inputs]:
+    for inputs in stream:
+        yield from split(model, [inputs], holds_out=False).fit
+
+
+def first_samples(model: nn.Module, stream: Iterable[Inputs], samples: int) -> list[Inputs]:
+    """In small batches. It reads no further than it must."""
+    kept: list[Inputs] = []
+    for inputs in stream:
+        wanted = samples - count_of(kept)
+        with Bypass(model).of_all():
+            can_be_cut = inputs.batch_size > wanted and _runs_on(model, [inputs])
+        kept.append((_rows(inputs, slice(wanted)) if can_be_cut else inputs).cloned())
+        if count_of(kept) >= samples:
+            break
+    return split(model, kept, holds_out=False).fit
 
 
 def count_of(batches: Sequence[Inputs]) -> int:

@@ -180,7 +180,7 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
 
 
 def equalize_all(model: nn.Module, data: Split, progress: bool, is_asked: bool, thorough: bool = False) -> bool:
-    """Returns whether anything was rescaled. Unless it `is_asked`, it spares what a model's other methods could read."""
+    """Whether anything was rescaled. Unless it `is_asked`, it spares what a model's other methods could read."""
     batches = first_of(data.fit, max(_SURVEY_VALUES[thorough] // data.values, _TRIAL_SAMPLES))
     is_careful, done, failure = not is_asked and _has_own_code(model), set[str](), None
     try:

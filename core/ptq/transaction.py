@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from core.errors import ConfigError
 from core.graph.foreign import refuse_brevitas
 from core.graph.isolation import eval_mode
+from core.kernels.precision import exact_products
 from core.nn import QuantLayer
 from core.nn.gain import ChannelGain
 from core.nn.kernel import without_kernels
@@ -26,6 +27,19 @@ def transaction(model: nn.Module, tensors: Iterable[Tensor] = ()) -> Iterator[No
     with without_kernels(model.modules()), eval_mode(model), torch.no_grad():  # noqa: SIM117
         with snapshot_of(model, tensors).restored_on_failure():
             yield
+
+
+@contextlib.contextmanager
+def trial(model: nn.Module) -> Iterator[None]:
+    """As `transaction`, but the quantizers are always as they were afterwards."""
+    with torch.inference_mode(False), transaction(model), exact_products(next(iter(_tensors(model))).device.type):
+        before = snapshot_of(model)
+        yield
+        before.restore()
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers(), torch.empty(0)]
 
 
 def snapshot_of(model: nn.Module, tensors: Iterable[Tensor] = ()) -> Snapshot:

@@ -164,7 +164,7 @@ class _Problem:
         return rows, counts if weighs else None
 
     def _search(self, apply: Callable[[Tensor], Any], candidates: Sequence[float], like: Tensor) -> None:
-        """Applies the best candidate for each output, or for all if they share a scale. `like` has one for each scale."""
+        """Applies the best candidate for each output, or for all if they share a scale. `like` is the scales."""
         options, costs = like.new_tensor(candidates), []
         for option in options:
             apply(option)

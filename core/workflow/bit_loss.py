@@ -11,6 +11,7 @@ from core._options import require
 from core.errors import ConfigError
 from core.graph.inputs import unwrap
 from core.graph.isolation import isolated
+from core.graph.sites.costs import FLOAT_BITS, products_of
 from core.graph.sites.preparation import described
 from core.graph.sites.site import Site, layer_tensors
 from core.nn import QuantLayer
@@ -21,7 +22,6 @@ from core.quant.provisional import quantizers_of
 from core.quant.quantizers import BiasQuantizer
 from core.tensor import Grid
 from core.tensor.quant_tensor import grid_of
-from core.workflow.summary import FLOAT_BITS, products_of
 
 
 class _Width(NamedTuple):

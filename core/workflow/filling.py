@@ -45,6 +45,7 @@ class Filling:
 
     Attributes:
         placement: That of the activations' quantizers.
+        places: Where each layer with weights stands.
         later: The slots of the layers that the first release left in float.
     """
 
@@ -54,7 +55,7 @@ class Filling:
         if formats.needs_calibration:
             self.placement.place()
         twins = convert_later_layers(editor, takes)
-        self._places = _places(editor)
+        self.places = _places(editor)
         for twin, is_unsigned in twins.items() if formats.needs_calibration else ():
             self._fill_activations(twin, is_unsigned)
         self._fill_weights()
@@ -65,7 +66,7 @@ class Filling:
     def _fill_activations(self, twin: nn.Module, is_unsigned: bool) -> None:
         recipe, bits = self._formats.recipe, self._formats.act_bits or 8
         for layer in weighted_layers(twin):
-            if self._places[layer].in_loop != "projection":
+            if self.places[layer].in_loop != "projection":
                 layer.input_quant = recipe.activation_spec(bits, signed=not (is_unsigned and layer is twin))
             if isinstance(layer, recipe.quantize_results_of):
                 layer.output_quant = recipe.activation_spec(bits, signed=True)  # type: ignore[assignment]
@@ -75,7 +76,7 @@ class Filling:
         for table in (layer for layer in self._root.modules() if isinstance(layer, QuantEmbedding)):
             table.weight_quant = formats.embedding()  # type: ignore[assignment]
         for layer in weighted_layers(self._root):
-            spec, place = formats.weight(layer), self._places[layer]
+            spec, place = formats.weight(layer), self.places[layer]
             layer.weight_quant = shared.get(tie_of(layer), spec)
             layer.bias_quant = None if layer.bias is None or place.in_loop else formats.bias()
             shared[tie_of(layer)] = layer.weight_quant
@@ -87,7 +88,7 @@ class Filling:
         for layer in () if self._formats.needs_calibration else weighted_layers(self._root):
             if (layer, "weight_quant") in chosen and (layer, "input_quant") not in chosen:
                 weight = chosen[layer, "weight_quant"][1]
-                layer.input_quant = self._formats.run_time_input(layer, weight, self._places[layer])
+                layer.input_quant = self._formats.run_time_input(layer, weight, self.places[layer])
             quantizer = layer.weight_quant
             if isinstance(quantizer, TrackingQuantizer) and not quantizer.has_scale:  # or else each call would search
                 quantizer.start_from(*quantizer.fit_to(layer.weight_by_output(layer.weight).float()))

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from core.errors import some_of, warn
+from core.graph.sites.costs import FLOAT_BITS
 from core.nn import QuantEmbedding, WeightedLayer
 from core.quant.quantizers import RuleQuantizer
-from core.workflow.summary import FLOAT_BITS
 
 _LARGE_SHARE = 1 / 3
 _OPTION = "Pass `embedding_bits=8`."

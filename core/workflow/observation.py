@@ -1,5 +1,6 @@
 """Watches what each layer's quantizers do to real data."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable
@@ -38,6 +39,7 @@ class Observed:
     """A layer's usage by slot, and the energies of its unquantized result and of what its quantizers change in that."""
 
     usages: dict[str, Usage] = attrs.field(factory=dict)
+    quantizers: set[Quantizer] = attrs.field(factory=set)
     signal: float = 0.0
     noise: float = 0.0
 
@@ -48,7 +50,7 @@ class Observed:
 
 
 def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
-    """By path, the layers that quantized anything. `model` is a copy, and keeps the hooks."""
+    """By path, the layers that quantized anything. `model` is a copy."""
     found: dict[str, Observed] = {}
     callers: list[tuple[str, QuantLayer]] = []
 
@@ -63,6 +65,7 @@ def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
         for name, layer in callers[-1:]:
             slot = next((slot for slot, child in layer.named_children() if child is quantizer), "quantizer")
             _count(found.setdefault(name, Observed()).usages, slot, exact(args[0]), result)
+            found[name].quantizers.add(quantizer)
         return result
 
     def note_error(layer: QuantLayer, args: Any, kwargs: Any, result: Any) -> None:
@@ -77,15 +80,17 @@ def observe(model: nn.Module, batches: Iterable[Inputs]) -> dict[str, Observed]:
             found[name].signal += float(wanted.double().square().sum())
             found[name].noise += float((exact(result).double() - wanted).square().sum())
 
-    for path, module in model.named_modules():
-        if isinstance(module, Quantizer):
-            module.register_forward_hook(note_codes)
-        elif isinstance(module, QuantLayer):
-            module.register_forward_pre_hook(functools.partial(note_caller, path or type(module).__name__))
-            module.register_forward_hook(note_error, with_kwargs=True, prepend=True)
-    for index, inputs in enumerate(batches):
-        with running(model, inputs, index), without_kernels(model.modules()):
-            inputs.cloned().call(model)
+    with contextlib.ExitStack() as hooks, without_kernels(model.modules()):
+        for path, module in model.named_modules():
+            if isinstance(module, Quantizer):
+                hooks.enter_context(module.register_forward_hook(note_codes))
+            elif isinstance(module, QuantLayer):
+                caller = functools.partial(note_caller, path or type(module).__name__)
+                hooks.enter_context(module.register_forward_pre_hook(caller))
+                hooks.enter_context(module.register_forward_hook(note_error, with_kwargs=True, prepend=True))
+        for index, inputs in enumerate(batches):
+            with running(model, inputs, index):
+                inputs.cloned().call(model)
     return found
 
 

@@ -27,7 +27,7 @@ def chosen_slots(model: nn.Module, overrides: Any, added: Collection[Slot]) -> d
     expected = 'a dict, as `{"fc.weight_quant": Int(4)}`'
     require(isinstance(overrides, Mapping), "quantize", "overrides", overrides, expected)
     layers = [(path, x) for path, x in model.named_modules(remove_duplicate=False) if isinstance(x, QuantLayer)]
-    slots = {f"{path}.{slot}": (layer, slot) for path, layer in layers for slot in slots_of(layer)}
+    slots = {f"{path}.{slot}".lstrip("."): (layer, slot) for path, layer in layers for slot in slots_of(layer)}
     filled = [name for name, (layer, slot) in slots.items() if getattr(layer, slot) is not None]
     chosen: dict[Slot, tuple[str, Quant]] = {}
     for glob, quant in overrides.items():

@@ -1,6 +1,5 @@
 """Quantizes a float model for a target."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from core.backend.pipeline import Pipeline
 from core.backend.report import Report, raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.inputs import Inputs, unwrap
-from core.graph.isolation import eval_copy, isolated, release_memory
+from core.graph.isolation import isolated, release_memory
 from core.graph.recording.loops import LOOP_FUNCTIONS
 from core.graph.revisions import note_revision
 from core.graph.rewrites.adaptation import activate_early, replace_layers
@@ -28,19 +27,17 @@ from core.graph.trainable.codegen import assemble
 from core.graph.trainable.program import Program
 from core.nn import HadamardClassifier, QuantEmbedding, QuantLayer, QuantScaleBias
 from core.nn.layer import Quant
-from core.nn.weighted import WeightedLayer
+from core.ptq.widths import ORIGIN
 from core.quant import LearnedBits, Quantizer, Recipe
-from core.quant.provisional import provisional_scales
-from core.quant.quantizers import BiasQuantizer, RuleQuantizer
-from core.tensor.quant_tensor import grid_of
+from core.quant.quantizers import BiasQuantizer
 from core.workflow.filling import Filling, twins_taken, weighted_layers
 from core.workflow.float_share import warn_of_float_share
 from core.workflow.formats import Formats
+from core.workflow.integer_biases import without_accumulator_grid
+from core.workflow.origin import Origin
 from core.workflow.overrides import assign, chosen_slots
 from core.workflow.targets import manager_for
 
-# Beyond these bits of a weight and an input together, a 32-bit bias would fit only at the cost of the weights' scale.
-_MAX_PRODUCT_BITS = 24
 _HOW_TO_APPLY = (
     "Here, make a change of layers in the float model, with torch's own, and a change of formats through `overrides`. "
     "With `check=False` you get the model, and printing it shows the names."
@@ -118,7 +115,9 @@ def quantize(
             convert_embeddings(editor)
         release_memory()
         filling = Filling(editor, formats, twins_taken(manager, recurrent))
-        result = _with_quantizers(editor, filling, {} if overrides is None else overrides, example)
+        overrides = {} if overrides is None else overrides
+        result, layers = _with_quantizers(editor, filling, overrides, example)
+        vars(result)[ORIGIN] = Origin(manager, attrs.asdict(formats, recurse=False), dict(overrides), *layers)
         remember_inputs(result, Inputs.of_example(result, example))
     if editor.program.eval_only:
         result.eval()
@@ -166,7 +165,8 @@ def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[
     return norms
 
 
-def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: Any) -> fx.GraphModule:
+def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: Any) -> tuple[fx.GraphModule, Any]:
+    """With the `biases` and `inputs` of its `Origin`."""
     placement, later, layers = filling.placement, filling.later, weighted_layers(editor.root)
     if not layers and not any(isinstance(layer, QuantEmbedding) for layer in editor.root.modules()):
         found = "".join(f" There is no quantized layer for `{name}`." for name in editor.left_in_float[:1])
@@ -188,35 +188,12 @@ def _with_quantizers(editor: Editor, filling: Filling, overrides: Any, example: 
             setattr(slot[0], slot[1], None)
     note_revision(result, [*added, *later], retired)
     ours = {x for x in layers if isinstance(x.bias_quant, BiasQuantizer) and (x, "bias_quant") not in chosen}
-    lacking = _without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
+    lacking = without_accumulator_grid(result, Inputs.of_example(result, example)) if ours else ()
     for layer in ours.intersection(lacking):
         layer.bias_quant = None
-    return result
-
-
-def _without_accumulator_grid(model: nn.Module, example: Inputs) -> list[WeightedLayer]:
-    """The layers whose bias must stay float: at some call, the weights or the input have no scale that fits."""
-    copy, lacking = eval_copy(model, shares_weights=True), []
-    pairs = zip(copy.modules(), model.modules(), strict=True)
-    originals: dict[Any, WeightedLayer] = {twin: layer for twin, layer in pairs if isinstance(layer, WeightedLayer)}
-
-    def note(layer: Any, args: tuple[Any, ...]) -> None:
-        grid = grid_of(args[0] if layer.input_quant is None else layer.input_quant(args[0]))
-        if grid is None or not (grid.per_tensor and grid.is_integer) or grid.bits + widths[layer] > _MAX_PRODUCT_BITS:
-            lacking.append(originals[layer])
-
-    widths: dict[nn.Module, float] = {}
-    for twin in originals:
-        quantizer: Any = twin.weight_quant
-        is_ours = isinstance(quantizer, RuleQuantizer)
-        form = quantizer and (quantizer.form if is_ours else quantizer(twin.weight_by_output(twin.weight)).grid)
-        has_groups = getattr(form, "blocks" if is_ours else "block", None) is not None
-        widths[twin] = math.inf if form is None or form.minifloat is not None or has_groups else form.bits
-        twin.weight_quant = twin.bias_quant = None
-        twin.register_forward_pre_hook(note)
-    with provisional_scales(copy, for_all=True):
-        example.cloned().call(copy)
-    return lacking
+    paths = {layer: path for path, layer in result.named_modules()}
+    inputs = {paths[x]: tuple(filling.places[x]) for x in layers if x in paths and (x, "input_quant") not in chosen}
+    return result, (sorted(paths[x] for x in ours if x in paths), inputs)
 
 
 def _recurrent_remedy(editor: Editor) -> str:

@@ -1,6 +1,6 @@
 """Quantizes a model's layers one by one, and keeps its code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from core.nn.conversion import (
 from core.nn.layer import Quant, slots_of
 from core.nn.weighted import WeightedLayer
 from core.quant.state import check_checkpoint
-from core.workflow.overrides import assign, no_match_remedy
+from core.workflow.overrides import assign, chosen_slots, no_match_remedy
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Globs = str | Iterable[str] | None
@@ -43,6 +43,7 @@ def quantize_layers(
     include: Globs = None,
     exclude: Globs = None,
     embedding_quant: Quant = None,
+    overrides: Mapping[str, Quant] | None = None,
 ) -> _Module:
     """A copy of `model` whose layers with weights are quantized. Nothing is traced, so its methods work.
 
@@ -54,6 +55,7 @@ def quantize_layers(
         exclude: The same for those to leave in float.
         embedding_quant: The spec for embeddings. Without it they stay float, unless a glob in `include` matches
             nothing but embeddings, or the model has no other layer. They then get `weight_quant`.
+        overrides: Specs, or None for float, under globs such as `"lm_head.weight_quant"`.
     """
     model, name = unwrap(model), type(unwrap(model)).__name__  # type: ignore[assignment]
     with isolated():
@@ -87,6 +89,8 @@ def quantize_layers(
         for module in list(holder.modules()):
             module._modules.update({key: twins[child] for key, child in module._modules.items() if child in twins})
             _close_fast_path(module)
+        for slot, (path, quant) in chosen_slots(holder["model"], {} if overrides is None else overrides, ()).items():
+            assign(slot, path, quant, is_unsigned=False)
         later = [
             x
             for old, new in twins.items()

@@ -14,11 +14,13 @@ from pathlib import Path
 import torch
 from float_networks import Block, settled, smooth_images
 from runtime import run_file
+from token_networks import Transformer, sentences
 from torch import nn
 
 import core
 from core import nn as qnn
 from core.kernels import precision
+from core.ptq import learned_rounding
 from core.quant import MSE, MX, NVFP4, Binary, Fixed, Float, Int, IntBias, LearnedBits, Percentile
 
 TABLES = {}  # tensors that no model holds
@@ -157,6 +159,19 @@ def formats(device, folder):
         assert torch.equal(layer(x).codes(), layer.to(device)(x.to(device)).codes().cpu())
 
 
+def after_training(device, folder):
+    learned_rounding.STEPS = 3
+    x, original = sentences(8).to(device), Transformer(branches=True).to(device)
+    for model in (
+        core.quantize_layers(original, weight_quant=Int(4, group_size=16)),
+        core.quantize(Transformer(norm_first=False, depth=1).to(device), "standard", x[:2]),
+    ):
+        core.ptq.allocate_bits(model, [x[:2]], choices=[3, 4], max_size_bits=10**6, progress=False)
+        core.ptq.optimize(model, [x], effort="high", progress=False)
+        assert core.ptq.sensitivity(model, [x[:2]], progress=False)
+        assert_wholly_on(model, device)
+
+
 def as_the_default(device, folder):
     model = residual()
     with torch.device(device):
@@ -192,6 +207,7 @@ JOBS = (
     by_hand,
     sequences,
     formats,
+    after_training,
     as_the_default,
     cpu_model_under_the_default,
     without_float64,

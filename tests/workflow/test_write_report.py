@@ -1,3 +1,4 @@
+import math
 import re
 from html.parser import HTMLParser
 
@@ -14,7 +15,7 @@ from core.quant import Binary, Int
 class Page(HTMLParser):
     def __init__(self, model, batches, path):
         super().__init__()
-        core.write_report(model, batches, path)
+        self.data = core.write_report(model, batches, path)
         self.tags, self.sections, self.bars = set(), [""], []
         self.feed(path.read_text("utf-8"))
 
@@ -36,11 +37,21 @@ def test_the_figures_are_those_of_all_batches_and_the_worst_layer_is_first(tmp_p
     page = Page(model, batches, tmp_path / "page.html")
     assert snapshot(model) == before
     error = ((0.25**2 + 2**2) / (0.25**2 + 3 + 5**2)) ** 0.5
-    assert page.sections[1].startswith(f"{hostile}|Error {error:.2%}")
+    assert page.sections[1].startswith(f"{hostile}|At the output {error:.2%} (8.5 dB)|Own error {error:.2%}")
+    assert f"differs from float by |{error:.2%} (8.5 dB)|, on 2 samples" in page.sections[0]
+    assert dict(page.data) == {hostile: pytest.approx(-20 * math.log10(error)), "0": math.inf}
     assert "uint2, step 1|16.67% clipped" in page.sections[1]
-    assert page.sections[2].startswith("0|Error 0.00%")
+    assert page.sections[2].startswith("0|At the output 0.00%")
     assert page.bars[0] == {0: 79, 1: 100, 3: 50}  # the logarithms of 1 + 2, 3 and 1 values
-    assert not page.tags & {"script", "link", "img", "src", "href"}
+    assert not page.tags & {"script", "link", "img", "src"}
+
+
+def test_the_order_is_that_of_the_harm_at_the_output(tmp_path):
+    coarse, fine = QuantLinear(8, 4, weight_quant=Int(2)), QuantLinear(8, 4, weight_quant=Int(6))
+    model = Lambda(lambda m, x: 1e-4 * m.coarse(x) + m.fine(x), coarse=coarse, fine=fine)
+    page = Page(model, torch.randn(100, 8).split(20), tmp_path / "page.html")
+    assert [text.partition("|")[0] for text in page.sections[1:]] == list(page.data) == ["fine", "coarse"]
+    assert re.search(r"on 32 samples.*\|coarse\|.*\|0.0%\|fine\|.*\|100.0%", page.sections[0], re.S)
 
 
 def test_weights_and_costs(tmp_path):
