@@ -1,5 +1,7 @@
 """Gives each layer's inputs in turn, after the layers before it were changed, and what they were in float."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -12,6 +14,7 @@ from core.nn.layer import Value
 from core.nn.weighted import WeightedLayer
 from core.ptq.holdout import Split
 from core.ptq.ownership import reader_counts
+from core.ptq.variations import varied
 
 Originals = Mapping[int, Tensor]  # the float model's values of the tensors that change, by id
 Block = tuple[str, ...]  # the paths of neighbouring layers
@@ -21,7 +24,9 @@ class Feed(ABC):
     """The calibration data, as each layer sees it. A layer must be left alone once a later one was asked for.
 
     Attributes:
-        batches: Those to fit to, and then the held-out ones. `fit` and `held` are their indices.
+        batches: Those to fit to, and then the held-out ones. `fit` and `held` are their indices. The first are listed
+            again for each of their `variations`, which `batch` makes.
+        variations_end: The time after which no more variations are taken.
         layers: The quantized layers with weights that the data reaches, by path, in the order in which they run.
         blocks: The same layers, in runs that are joined by few tensors, such as residual blocks.
     """
@@ -31,10 +36,23 @@ class Feed(ABC):
 
     def __init__(self, model: nn.Module, data: Split, originals: Originals, cache_bytes: int) -> None:
         self.model, self.originals, self.cache_bytes = model, originals, cache_bytes
-        self.batches: Sequence[Inputs] = [*data.fit, *data.held]
-        self.fit, self.held = range(len(data.fit)), range(len(data.fit), len(self.batches))
+        self.batches: Sequence[Inputs] = [*data.fit * (1 + data.variations), *data.held]
+        self.fit = range(len(self.batches) - len(data.held))
+        self.variations, self.held = self.fit[len(data.fit) :], range(len(self.fit), len(self.batches))
+        self.variations_end = math.inf
         self._holders = reader_counts(model)
         self._open: Block | None = None
+
+    def batch(self, index: int) -> Inputs:
+        return varied(self.batches[index], index) if index in self.variations else self.batches[index]
+
+    def affordable(self) -> Iterator[int]:
+        """Of `fit`. Variations end once the cache is full, or the time is up for those that it does not hold yet."""
+        for index in self.fit:
+            is_late = time.monotonic() >= self.variations_end and not self.is_waiting(index)
+            if index in self.variations and (is_late or not self.is_waiting(index - 1)):
+                return
+            yield index
 
     @abstractmethod
     def inputs(self, path: str, index: int) -> Iterator[tuple[Value, Tensor]]:

@@ -1,6 +1,7 @@
 """Runs GPTQ and bias correction on one layer after another."""
 
 import contextlib
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -73,10 +74,9 @@ def _moments(feed: Feed, path: str, second: bool, thorough: bool) -> tuple[Momen
     counts = (count_of([feed.batches[index] for index in part]) for part in (feed.fit, feed.held))
     effort = _WIDE_EFFORT if second and is_wide(layer.weight_quant) else _THOROUGH_EFFORT if thorough else 1
     moments = Moments(layer, *counts, second=second, effort=effort)
-    for index, batch in enumerate(feed.batches):
-        is_held = index in feed.held
-        if (not is_held and moments.has_enough) or (is_held and not moments.count):
-            continue
+    to_fit = itertools.takewhile(lambda _: not moments.has_enough, feed.affordable())
+    for index in itertools.chain(to_fit, itertools.takewhile(lambda _: moments.count, feed.held)):
+        batch, is_held, count = feed.batches[index], index in feed.held, moments.count
         for x, wanted in feed.inputs(path, index):
             if not ranks and not explains(layer, exact(x)):
                 cause = "its results are not its `input_rows` times its weight, so its error cannot be estimated."
@@ -86,6 +86,7 @@ def _moments(feed: Feed, path: str, second: bool, thorough: bool) -> tuple[Momen
             ranks.add(x.dim())
             (moments.hold if is_held else moments.add)(exact(x), wanted, batch.batch_size)
         moments.samples += 0 if is_held else batch.batch_size
+        moments.repeats += moments.count - count if index in feed.variations else 0
     return moments, grid, ranks
 
 

@@ -63,8 +63,9 @@ class GraphFeed(Feed):
 
     def _at(self, index: int, position: int) -> tuple[Walk, Walk]:
         """The quantized and the float model's walk."""
-        walks, route, batch = self._waiting.pop(index, None), self._routes[index], self.batches[index]
+        walks, route = self._waiting.pop(index, None), self._routes[index]
         if walks is None or walks[0].position > position:
+            batch = self.batch(index)
             walks = Walk(route, batch), Walk(route, batch, self.originals)
         if walks[0].position < position or index not in self._sizes:
             for walk in walks:

@@ -28,11 +28,13 @@ class Split:
         fit: Those that the methods learn from.
         held: Those that only tell whether a method has helped.
         values: How many activations the first sample gives.
+        variations: How many to make of each sample in `fit`.
     """
 
     fit: list[Inputs]
     held: list[Inputs]
     values: int
+    variations: int = 0
 
 
 def split(model: nn.Module, batches: Sequence[Inputs], holds_out: bool = True) -> Split:

@@ -122,7 +122,7 @@ class HookFeed(Feed):
 
     def _run(self, index: int) -> None:
         with contextlib.suppress(Stop), running(self.model, self.batches[index], index), kept_random_state():
-            self.batches[index].cloned().call(self.model)
+            self.batch(index).cloned().call(self.model)
 
     def _calls_of(self, modules: Sequence[nn.Module], index: int) -> list[Any]:
         calls: list[nn.Module] = []

@@ -28,7 +28,7 @@ from core.quant.quantizers import RuleQuantizer, TrackingQuantizer
 from core.tensor import QuantTensor
 from core.tensor.quant_tensor import exact
 
-STEPS = 300
+STEPS = 600
 # Learning rates: in steps of the grid, in logarithms, in shares of a layer's typical output, and in `growth`.
 _CODE_RATE, _SCALE_RATE, _BIAS_RATE, _RANGE_RATE = 0.004, 0.001, 0.002, 0.005
 _CELL = 0.49

@@ -31,7 +31,7 @@ def optimize(
     batches: Batches,
     *,
     effort: str = "normal",
-    time_budget: float = 900,
+    time_budget: float = 1000,
     scale: ScaleRule | None = None,
     cache_bytes: int = CACHE_BYTES,
     progress: bool = True,

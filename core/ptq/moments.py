@@ -34,6 +34,7 @@ class Moments:
 
     Attributes:
         samples: How many were added. The caller counts them.
+        repeats: How many of the `count` patches come from variations. The caller counts those too.
         mean: Of x, as (groups, inputs).
         mean_miss: Of miss, as (groups, outputs).
         gram: Of x x', as (groups, inputs, inputs).
@@ -47,7 +48,7 @@ class Moments:
         groups, outputs, inputs = self.weight.shape
         self._patches = round(max(_MIN_PATCHES, _PATCHES_PER_INPUT * inputs) * effort)
         self._generator = torch.Generator("cpu").manual_seed(0)
-        self.count = self.samples = 0
+        self.count = self.samples = self.repeats = 0
         self.mean, self.mean_miss = self.weight.new_zeros(groups, inputs), self.weight.new_zeros(groups, outputs)
         self.gram = self.weight.new_zeros(groups, inputs * second, inputs * second)
         self.cross = self.weight.new_zeros(groups, outputs, inputs * second)

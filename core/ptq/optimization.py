@@ -24,6 +24,7 @@ from core.ptq.outputs import Judge, helps
 from core.ptq.reconstruction import reconstruct
 from core.ptq.smoothing import smooth
 from core.ptq.transaction import snapshot_of
+from core.ptq.variations import variations_for
 from core.quant.provisional import quantizers_of
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule
@@ -149,6 +150,7 @@ def run_steps(
             x.copy_(originals[id(x)])
     if options.time_budget is not None:
         before = snapshot_of(model, tensors)
+        data = attrs.evolve(data, variations=variations_for(data.fit[0], count_of(data.fit)))
         reconstruct(feed_for(model, data, originals, room), start + options.time_budget, options.progress)
         if not trials.keeps("learned rounding"):
             before.restore()

@@ -22,6 +22,7 @@ from core.quant.snapshot import Snapshot
 def reconstruct(feed: Feed, deadline: float, progress: bool) -> None:
     """The three are GPTQ's result so far, a thorough GPTQ after the blocks before, and learning from the better."""
     passed: set[Quantizer] = set()
+    shares = [sum(feed.layers[path].weight.numel() for path in block) ** 0.5 for block in feed.blocks]  # of the time
     with progress_bar(feed.blocks, "Learning the rounding", "block", progress) as bar:
         for count, block in enumerate(bar):
             if (now := time.monotonic()) >= deadline:
@@ -31,7 +32,9 @@ def reconstruct(feed: Feed, deadline: float, progress: bool) -> None:
                 warn(cause, "Raise `time_budget`.", type(feed.model).__name__)
                 return
             feed.open(block)
-            _improve(feed, block, passed, now + (deadline - now) / (len(feed.blocks) - count), deadline)
+            seconds = (deadline - now) * shares[count] / sum(shares[count:])
+            feed.variations_end = now + seconds / 2
+            _improve(feed, block, passed, now + seconds, deadline)
 
 
 def _improve(feed: Feed, block: Block, passed: set[Quantizer], share_ends: float, deadline: float) -> None:
@@ -93,7 +96,7 @@ def _float_outputs(feed: Feed) -> dict[int, list[Tensor]]:
     """For as many batches as half the cache holds, one at least."""
     wanted: dict[int, list[Tensor]] = {}
     room = feed.cache_bytes // 2
-    for index in feed.fit:
+    for index in feed.affordable():
         outputs = feed.outputs(index, in_float=True)
         room -= size_of(outputs)
         if wanted and (room < 0 or not feed.is_waiting(index)):

@@ -80,7 +80,7 @@ class _Problem:
 
     def __init__(self, layer: WeightedLayer, moments: Moments, input_grid: Grid | None, thorough: bool) -> None:
         self._layer, self._input_grid, self._thorough = layer, input_grid, thorough
-        matrix = damped(moments.gram, moments.count, taps=layer.weight.shape[2:].numel())
+        matrix = damped(moments.gram, moments.count - moments.repeats * 2 // 3, taps=layer.weight.shape[2:].numel())
         self._order = matrix.diagonal(dim1=1, dim2=2).argsort(stable=True)
         self._matrix = _sorted(_sorted(matrix, self._order).mT, self._order)
         self._factor = factorized(self._matrix)
