@@ -20,15 +20,29 @@ class Data:
     images: Tensor
     labels: Tensor
 
+    @staticmethod
+    def pixels(images: Tensor) -> Tensor:
+        """From 0 to 1."""
+        return images * STD + MEAN
+
 
 def load(folder: Path) -> Data:
     """Every fourth `NNN.jpg`, in sorted order, calibrates. The others measure, with NNN as their class."""
+    return _split(folder, measuring=(1, 2, 3))
+
+
+def load_for_ptq(folder: Path) -> Data:
+    """The last of every four measures, and no setting of the held-out methods was chosen on those."""
+    return _split(folder, measuring=(3,))
+
+
+def _split(folder: Path, measuring: tuple[int, ...]) -> Data:
     paths = sorted(folder.glob("[0-9][0-9][0-9].jpg"))
     if len(paths) < 2:
         raise ValueError(f"{folder} must hold at least two images named NNN.jpg, where NNN is the ImageNet class")
     images = torch.stack([_read(path) for path in paths])
     labels = torch.tensor([int(path.stem) for path in paths])
-    held_out = torch.arange(len(paths)) % 4 != 0
+    held_out = torch.isin(torch.arange(len(paths)) % 4, torch.tensor(measuring))
     return Data(images[~held_out], images[held_out], labels[held_out])
 
 
