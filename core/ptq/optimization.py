@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from core.ptq.feeds import changeable, copies_of
 from core.ptq.fitting import feed_for, fit_layers
 from core.ptq.headroom import Headroom
 from core.ptq.holdout import Split, count_of, first_of, split
-from core.ptq.outputs import Judge, helps
+from core.ptq.outputs import Judge
 from core.ptq.reconstruction import reconstruct
 from core.ptq.smoothing import smooth
 from core.ptq.transaction import snapshot_of
@@ -114,10 +114,10 @@ class _Trials:
     def start(self) -> None:
         self.errors = self.judge.errors()
 
-    def keeps(self, name: str) -> bool:
+    def keeps(self, name: str, test: Callable[[Judge, Tensor, Tensor], bool] = Judge.helps) -> bool:
         """Judges the model as it is now. If that is no better, the caller must undo the step."""
         before, after = self.errors, self.judge.errors()
-        is_kept = helps(before, after)
+        is_kept = test(self.judge, before, after)
         self.steps.append(Step(name, self.judge.sqnr(before), self.judge.sqnr(after), is_kept))
         self.errors = after if is_kept else before
         return is_kept
@@ -168,7 +168,7 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
     calibrated = snapshot_of(model)
     if equalize_all(model, data, options.progress, is_asked=False, thorough=options.time_budget is not None):
         equalized = observe(model, few, options.rule)
-        if trials.keeps("equalize"):
+        if trials.keeps("equalize", Judge.surely_helps):
             observers = equalized
         else:
             before.restore()
@@ -178,7 +178,7 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
     for quantizer, observer in observers.items():
         if headroom.serves(quantizer) and (fit := observer.result(quantizer, headroom, ())):
             quantizer.start_from(*fit)
-    return trials.keeps("headroom")
+    return trials.keeps("headroom", Judge.costs_little)
 
 
 def equalize_all(model: nn.Module, data: Split, progress: bool, is_asked: bool, thorough: bool = False) -> bool:

@@ -18,8 +18,9 @@ from core.ptq.batches import running
 from core.tensor.quant_tensor import is_tensor, plain
 
 _MOST_VALUES = 1 << 20  # of one output, for one batch. A language model's logits would outgrow the model
-_STANDARD_ERRORS = 0.8  # by which the mean gain over the samples must be above 0
-_LONE_SAMPLE = 1.25  # the least ratio of two errors that counts, if there is only one sample
+_DENSE_VALUES = 4096  # outputs of one sample, such as a row for each token, that tell much even of one sample
+_CLEAR_RATIO = 1.25  # of two errors, where the samples are too few for a test
+_PREMIUM = 1.04  # the ratio of two errors that an insurance may cost
 
 
 def outputs_of(model: nn.Module, inputs: Inputs, index: int = 0) -> list[Tensor]:
@@ -95,10 +96,20 @@ class Judge:
     def sqnr(self, errors: Tensor) -> float:
         return decibels(self._signal, float(errors.sum()))
 
+    def helps(self, before: Tensor, after: Tensor) -> bool:
+        """Whether the samples' errors fell by more than chance would explain: a paired test."""
+        return self._passes(before - after, 0.8, before, after)
 
-def helps(before: Tensor, after: Tensor) -> bool:
-    """Whether the samples' errors fell by more than chance would explain: a paired test."""
-    if len(before) < 2:
-        return bool(after.sum() * _LONE_SAMPLE < before.sum())
-    gains = before - after
-    return bool(gains.mean() > _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)))
+    def surely_helps(self, before: Tensor, after: Tensor) -> bool:
+        """For a step that changes which rare values are clipped. One lucky sample must not decide."""
+        return self._passes((before - after).sort().values[:-1], 2.0, before, after)
+
+    def costs_little(self, before: Tensor, after: Tensor) -> bool:
+        """For a step that guards against samples which are too rare to be among those held out."""
+        return len(before) > 1 and bool(after.sum() < before.sum() * _PREMIUM)
+
+    def _passes(self, gains: Tensor, standard_errors: float, before: Tensor, after: Tensor) -> bool:
+        if len(gains) > 1:
+            return bool(gains.mean() > standard_errors * gains.std() / math.sqrt(len(gains)))
+        is_dense = sum(y.shape[1] for y in self._wanted[0]) >= _DENSE_VALUES
+        return is_dense and bool(after.sum() * _CLEAR_RATIO < before.sum())

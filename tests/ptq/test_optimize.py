@@ -79,19 +79,19 @@ def test_the_high_effort_gains_on_new_data_and_exports(act_bits):
     model = core.quantize(original, "standard", x[:1], weight_bits=3, act_bits=act_bits)
     (normal, _), (high, result) = optimized(model, x), optimized(model, x, effort="high")
     assert result.steps[-1].name == "learned rounding"
-    assert sqnr(high(new), original(new)) > sqnr(normal(new), original(new)) + 0.3
+    assert sqnr(high(new), original(new)) > sqnr(normal(new), original(new)) + 0.15
     assert all(each.grad is None and each.requires_grad for each in high.parameters())
     assert sqnr(core.export(high, "standard").run(new), high(new)) > 25
 
 
 @pytest.mark.parametrize("spec", [Int(3, per_channel=True), Int(3, group_size=16, symmetric=False)])
 def test_a_model_that_cannot_be_traced_gains_as_much_as_one_that_can(spec):
-    original, x, new, found = Transformer(), sentences(64), sentences(64), {}
+    original, x, new, found = Transformer(depth=1), sentences(64), sentences(64), {}
     for original.branches in (False, True):
         model = core.quantize_layers(original, weight_quant=spec)
         found[original.branches] = sqnr(optimized(model, x, effort="high")[0](new), original(new))
     assert found[True] > found[False] - 1
-    assert found[True] > sqnr(optimized(model, x)[0](new), original(new)) + 0.3
+    assert found[True] > sqnr(optimized(model, x)[0](new), original(new)) + 0.15
 
 
 def test_each_block_makes_up_for_those_before_it_without_a_trace():

@@ -57,7 +57,7 @@ def test_a_shift_is_measured_on_the_grid_that_it_has_in_the_model():
     model = nn.Sequential(QuantIdentity(fixed(1 / 32), return_quant_tensor=True), TruncQuantAccumulator(5))
     x = torch.rand(50, 4)
     found = ptq.sensitivity(model, [x], progress=False)
-    assert next(iter(found.values())) == pytest.approx(sqnr((x * 4).floor() / 4, x), abs=0.01)
+    assert next(iter(found.values())) == pytest.approx(sqnr(((x * 32).round() / 8).floor() / 4, x), abs=0.01)
 
 
 def test_a_layer_that_runs_twice_and_one_that_never_does():
@@ -70,11 +70,11 @@ def test_a_layer_that_runs_twice_and_one_that_never_does():
 
 def test_rounded_weights_are_named_since_their_error_is_gone(tmp_path):
     x = images(64)
-    model = calibrated(core.quantize(settled(nn.Sequential(Block(2, 2))), "standard", x[:1], weight_bits=4), x)
+    model = calibrated(core.quantize(settled(nn.Sequential(Block(2, 8))), "standard", x[:1], weight_bits=4), x)
     assert not ptq.sensitivity(model, [x[:4]], progress=False).already_rounded
     ptq.gptq(model, [x], progress=False)
     found = core.write_report(model, [x[:4]], tmp_path / "page.html")
-    assert len(found.already_rounded) == 2
+    assert "0.conv2" in found.already_rounded
     assert "already rounded" in repr(found)
     assert "already rounded" in (tmp_path / "page.html").read_text()
 

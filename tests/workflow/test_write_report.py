@@ -37,8 +37,8 @@ def test_the_figures_are_those_of_all_batches_and_the_worst_layer_is_first(tmp_p
     page = Page(model, batches, tmp_path / "page.html")
     assert snapshot(model) == before
     error = ((0.25**2 + 2**2) / (0.25**2 + 3 + 5**2)) ** 0.5
-    assert page.sections[1].startswith(f"{hostile}|At the output {error:.2%} (8.5 dB)|Own error {error:.2%}")
-    assert f"differs from float by |{error:.2%} (8.5 dB)|, on 2 samples" in page.sections[0]
+    assert page.sections[1].startswith(f"{hostile}|At the output {error:.2%} (8.4 dB)|Own error {error:.2%}")
+    assert f"differs from float by |{error:.2%} (8.4 dB)|, on 2 samples" in page.sections[0]
     assert dict(page.data) == {hostile: pytest.approx(-20 * math.log10(error)), "0": math.inf}
     assert "uint2, step 1|16.67% clipped" in page.sections[1]
     assert page.sections[2].startswith("0|At the output 0.00%")
