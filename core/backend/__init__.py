@@ -8,6 +8,7 @@ from core.backend.placeholders import placeholder
 from core.graph.sites.site import Site
 from core.nn.merge import QuantProduct
 from core.nn.recurrence import Recurrence
+from core.nn.resample import QuantResample
 from core.quant import Recipe
 from core.quant.arithmetic import Arithmetic
 from core.tensor.grid import sum_range
@@ -19,6 +20,7 @@ __all__ = [
     "BaseManager",
     "LoweredModel",
     "QuantProduct",
+    "QuantResample",
     "Recipe",
     "Recurrence",
     "Site",

@@ -7,6 +7,7 @@ import attrs
 from torch import Tensor, nn
 
 from core._options import is_real, require, strict_options
+from core.nn.kernel import KERNEL, as_the_kernel
 from core.nn.layer import Quant, QuantLayer, Value, layer_options
 from core.nn.weighted import INT8
 from core.quant import Quantizer
@@ -27,14 +28,17 @@ class ActivationLayer(QuantLayer):
 
     def compute(self, x: Value) -> Value:
         quantizer = self.act_quant
-        if quantizer is not None and type(self) is QuantReLU:
+        if KERNEL in self.__dict__ and not self.training:
+            y = as_the_kernel(self, lambda kernel: kernel.apply(self._function(), x), lambda: self.activate(x), x)
+        elif quantizer is not None and type(self) is QuantReLU:
             return quantizer._rectified(x)
-        y = self.activate(x)
+        else:
+            y = self.activate(x)
         return y if quantizer is None else quantizer(y)
 
     def _compute_values(self, x: Tensor) -> Tensor | None:
         quantizer: Any = self._modules.get("act_quant")  # far quicker than the attribute
-        if quantizer is None or type(self) not in (QuantReLU, QuantIdentity):
+        if quantizer is None or type(self) not in (QuantReLU, QuantIdentity) or KERNEL in self.__dict__:
             return None
         values: Tensor | None = quantizer._values(x, type(self) is QuantReLU)
         return values

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from core._options import fills_new_fields
 from core.kernels.precision import NO_FLOAT64
 from core.nn.integer_sums import integer_sums
 from core.quant.arithmetic import Arithmetic
@@ -61,6 +62,7 @@ def _turns_steady(quantizer: Any) -> bool:
     return not torch.compiler.is_dynamo_compiling() and quantizer.phase is Phase.STEADY
 
 
+@fills_new_fields
 @attrs.define(eq=False)
 class Kernel:
     """A target's arithmetic, with the quantizers before and after one layer. Its methods give None if it has no say."""
@@ -68,8 +70,9 @@ class Kernel:
     arithmetic: Arithmetic
     inputs: tuple[Link | None, ...]
     output: Link | None
+    keeps_grid: bool = False  # whether the result lies on the grid of the first input
 
-    def grids(self, layer: nn.Module, inputs: Sequence[Any], *weight: Any) -> tuple[list[QuantTensor], Any] | None:
+    def grids(self, layer: Any, inputs: Sequence[Any], *weight: Any) -> tuple[list[QuantTensor], Any] | None:
         """The operands on their grids and the output's grid, if the arithmetic takes this call."""
         like = exact(inputs[0])
         like = like.new_zeros((), device="cpu") if like.is_meta else like
@@ -81,6 +84,7 @@ class Kernel:
         operands = [QuantTensor(exact(x), grid) for x, grid in zip(inputs, grids, strict=True)] + [*weight]
         has_float_bias = bool(weight) and layer.bias is not None and not isinstance(layer.bias_quant, BiasQuantizer)
         output = None if self.output is None or has_float_bias else self.output.grid(like)
+        output = grids[0] if self.keeps_grid else output
         if not all(x.grid.is_uniform for x in operands) or (output is None and not weight):
             return None
         return (operands, output) if self.arithmetic.takes(layer, operands, output) else None
@@ -89,14 +93,14 @@ class Kernel:
         if (found := self._operands(layer, [x], weight)) is None:
             return None
         (x, weight), output = found
-        sums = integer_sums(layer.apply_weight, x, weight)
+        sums, arithmetic = integer_sums(layer.apply_weight, x, weight), self.arithmetic.for_layer(layer, weight)
         by_channel = (-1, *[1] * (sums.dim() - 1 - layer.weight_layout.axis % sums.dim()))
         scales = x.scale.reshape(()), weight.scale.reshape(by_channel)
         if is_integer := bias is not None and isinstance(layer.bias_quant, BiasQuantizer):
             sums += _moved(bias.grid, sums.device).steps(layer.bias.to(sums.device)).long().reshape(by_channel)
         if output is not None:
-            return _real(self.arithmetic.requantize(sums, *scales, output), output)
-        y = self.arithmetic.dequantize(sums, *scales)
+            return _real(arithmetic.requantize(sums, *scales, output), output)
+        y = arithmetic.dequantize(sums, *scales)
         return y if bias is None or is_integer else y + exact(bias).to(y).reshape(by_channel)
 
     def add(self, layer: nn.Module, a: Any, b: Any) -> Tensor | None:
@@ -112,7 +116,11 @@ class Kernel:
         found = self._operands(layer, [x])
         return None if found is None else _real(self.arithmetic.average(found[0][0], pool, found[1]), found[1])
 
-    def _operands(self, layer: nn.Module, inputs: list[Any], *weight: Any) -> tuple[list[QuantTensor], Any] | None:
+    def apply(self, operation: Any, x: Any) -> Tensor | None:
+        found = self._operands(operation, [x])
+        return None if found is None else _real(self.arithmetic.apply(operation, found[0][0], found[1]), found[1])
+
+    def _operands(self, layer: Any, inputs: list[Any], *weight: Any) -> tuple[list[QuantTensor], Any] | None:
         first, is_compiling = exact(inputs[0]), torch.compiler.is_dynamo_compiling()
         has_values = is_compiling or not (type(first) is not Tensor or first.is_meta or is_tracing())
         if not has_values or not first.numel() or first.dtype != torch.float32:

@@ -3,6 +3,7 @@
 from torch import nn
 
 from core._options import require, strict_options
+from core.nn.kernel import as_the_kernel
 from core.nn.layer import Quant, QuantLayer, Value, layer_options
 
 _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear", "area")
@@ -30,4 +31,5 @@ class QuantUpsample(QuantLayer, nn.Upsample):  # type: ignore[misc]
         super().__init__(size, scale_factor, mode, align_corners, recompute_scale_factor, **layer_options(locals()))
 
     def compute(self, x: Value) -> Value:
-        return self._float_forward(x)
+        y: Value = as_the_kernel(self, lambda kernel: kernel.apply(self, x), lambda: self._float_forward(x), x)
+        return y

@@ -9,6 +9,7 @@ from torch import nn
 from core.backend import BaseManager
 from core.backend.registry import Registry
 from core.graph.rewrites.editor import Editor
+from core.graph.rewrites.full_placement import FullPlacement
 from core.graph.rewrites.gains import add_gains
 from core.graph.rewrites.joins import JoinPlacement
 from core.graph.rewrites.placement import Placement
@@ -51,7 +52,8 @@ class Filling:
 
     def __init__(self, editor: Editor, formats: Formats, takes: Takes) -> None:
         self._root, self._formats, recipe = editor.root, formats, formats.recipe
-        self.placement = (JoinPlacement if recipe.integer_joins else Placement)(editor, recipe, formats.act_bits or 8)
+        kind = FullPlacement if recipe.quantize_all else JoinPlacement if recipe.integer_joins else Placement
+        self.placement = kind(editor, recipe, formats.act_bits or 8)
         if formats.needs_calibration:
             self.placement.place()
         twins = convert_later_layers(editor, takes)

@@ -66,7 +66,7 @@ class Formats:
             return spec
         inputs, outputs, groups, _ = layer.weight_layout
         if is_gain:  # each weighs on a whole channel, and a float scale for each would leave it as it is
-            spec = attrs.evolve(spec, per_channel=spec.per_channel and spec.power_of_two)
+            spec = attrs.evolve(spec, per_channel=spec.per_channel and (spec.power_of_two or self.recipe.quantize_all))
         if is_gain or getattr(layer, "transposed", False) or inputs == outputs == groups:  # it adds no pairs
             spec = attrs.evolve(spec, pair_limit=None)
         if self.accumulator_bits is not None:

@@ -16,6 +16,7 @@ from core.graph.isolation import isolated, release_memory
 from core.graph.recording.loops import LOOP_FUNCTIONS
 from core.graph.revisions import note_revision
 from core.graph.rewrites.adaptation import activate_early, replace_layers
+from core.graph.rewrites.all_functions import convert_all_functions
 from core.graph.rewrites.attention import with_open_attention
 from core.graph.rewrites.editor import Editor
 from core.graph.rewrites.folding import convert_batch_norms, fold_batch_norms
@@ -157,7 +158,9 @@ def _convert(editor: Editor, recipe: Recipe, quantize_batch_norm: bool) -> dict[
     convert_functions(editor, fixes_windows=recipe.replace is not None)
     if recipe.fold_batch_norm:
         fold_batch_norms(editor)
-    norms = convert_batch_norms(editor) if quantize_batch_norm else {}
+    norms = convert_batch_norms(editor) if quantize_batch_norm or recipe.quantize_all else {}
+    if recipe.quantize_all:
+        convert_all_functions(editor)
     if recipe.activate_early:
         activate_early(editor)
     if recipe.replace is not None:

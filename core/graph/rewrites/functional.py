@@ -41,14 +41,14 @@ def convert_functions(editor: Editor, fixes_windows: bool) -> None:
             _convert_batch_norm(editor, node, given)
         elif name in (*_ACTIVATIONS, *_POOLS) and given is not None and is_activation(x := given.pop("input")):
             if fixes_windows and name in _POOLS:
-                given = map_leaves(functools.partial(_fixed_size, node), given)
+                given = map_leaves(functools.partial(fixed_size, node), given)
             layer = as_layer(node.target, (x,), given, len(notes(x).shape))
             if layer is not None and NO_BOUND not in (-getattr(layer, "min_val", 0), getattr(layer, "max_val", 0)):
-                _replace(editor, node, name, layer, x)
+                to_layer(editor, node, name, layer, x)
     editor.prune()
 
 
-def _fixed_size(reader: fx.Node, size: Any) -> Any:
+def fixed_size(reader: fx.Node, size: Any) -> Any:
     if not isinstance(size, fx.Node) or is_choice(size) or not isinstance(notes(size).value, int | tuple):
         return size
     value: Any = notes(size).value if isinstance(notes(size).value, int) else tuple(notes(size).value)
@@ -66,7 +66,7 @@ def _convert_sum(editor: Editor, node: fx.Node) -> None:
         return
     activations = [x for x in terms if is_activation(x) and notes(x).shape == notes(node).shape]
     if len(activations) == 2:
-        _replace(editor, node, "add", QuantEltwiseAdd(channels=channels_of(node)), *activations)
+        to_layer(editor, node, "add", QuantEltwiseAdd(channels=channels_of(node)), *activations)
     elif activations and any(type(x) is int and x == 0 for x in terms):  # the start of Python's `sum`
         node.replace_all_uses_with(activations[0])  # type: ignore[arg-type]
         notes(node).has_effect = False
@@ -78,7 +78,7 @@ def convert_means(editor: Editor) -> None:
         x = node.args[0] if node.args else node.kwargs.get("input")
         shape = notes(x).shape if called_name(node) == "mean" and is_activation(x) else ()
         if len(shape) == 4 and (layer := as_layer(node.target, node.args, node.kwargs, 4)) is not None:
-            pool = _replace(editor, node, "mean", layer, x)
+            pool = to_layer(editor, node, "mean", layer, x)
             if len(notes(pool).shape) == 2:
                 flat = editor.after(pool, editor.add(f"{notes(pool).scope}.flatten", nn.Flatten()), list(pool.users))
                 notes(flat).selects, notes(pool).shape = True, torch.Size([*shape[:2], 1, 1])
@@ -89,7 +89,7 @@ def channels_of(node: fx.Node) -> int | None:
     return shape[1] or None if len(shape) > 1 else None
 
 
-def _replace(editor: Editor, node: fx.Node, name: str, layer: nn.Module, *args: Any) -> fx.Node:
+def to_layer(editor: Editor, node: fx.Node, name: str, layer: nn.Module, *args: Any) -> fx.Node:
     return editor.replace(node, editor.add(f"{notes(node).scope}.{name}", layer), *args)
 
 
@@ -97,7 +97,7 @@ def _convert_cat(editor: Editor, node: fx.Node) -> None:
     given: dict[str, Any] = dict(zip(("tensors", "dim"), node.args, strict=False)) | node.kwargs
     parts, dim = given["tensors"], given.get("dim", given.get("axis", 0))
     if isinstance(dim, int) and len(parts) > 1 and all(map(is_activation, parts)):
-        _replace(editor, node, "cat", QuantCat(dim, channels=channels_of(node)), list(parts))
+        to_layer(editor, node, "cat", QuantCat(dim, channels=channels_of(node)), list(parts))
 
 
 def _convert_batch_norm(editor: Editor, node: fx.Node, given: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from core.graph.notes import notes
 from core.graph.rewrites.editor import Editor, called_name, is_activation, readers
 from core.graph.rewrites.functional import channels_of
 from core.graph.trainable.modes import is_choice
+from core.nn.activation import ActivationLayer
 from core.nn.weighted import WeightedLayer
 from core.quant import LearnedBits, Recipe
 
@@ -36,6 +37,8 @@ class Placement:
         unsigned: The layers and slots whose tensors are never negative.
         added: The slots that `integer_joins` has filled, each with the later ones that it makes needless.
     """
+
+    _clamps: tuple[type, ...] = CLAMPS
 
     def __init__(self, editor: Editor, recipe: Recipe, bits: int | LearnedBits) -> None:
         self.unsigned: set[tuple[nn.Module, str]] = set()
@@ -146,7 +149,7 @@ class Placement:
         while len(readers(node)) == 1:
             (node,) = readers(node)
             layer = self._editor.layer(node)
-            if isinstance(layer, CLAMPS) and is_activation(node):
+            if isinstance(layer, self._clamps) and is_activation(node):
                 return node
             if not notes(node).selects or not (isinstance(layer, _PASSED) or called_name(node) in _PASSED_FUNCTIONS):
                 break
@@ -163,7 +166,7 @@ class Placement:
         elif own is not None:
             if own is not layer:
                 editor.substitute(source, own)
-            self._fill(own, "act_quant" if isinstance(layer, _FUSED) else "output_quant", source)
+            self._fill(own, "act_quant" if isinstance(own, ActivationLayer) else "output_quant", source)
             self._carriers.add(source)
         elif isinstance(reader, WeightedLayer) and len(editor.calls(reader)) == 1:
             self._fill(reader, "input_quant", source)
@@ -218,11 +221,10 @@ class Placement:
         return bool(joins or notes(node).selects) and bool(operands) and all(notes(x).is_unsigned for x in operands)
 
     def _hand_on_grids(self) -> None:
-        """QuantTensors flow only toward the layers with weights. Everything else, the caller too, gets plain ones."""
+        """QuantTensors flow only toward the layers that need grids. All else, the caller too, gets plain tensors."""
         editor = self._editor
-        weighted = [node for node in editor.nodes() if isinstance(editor.layer(node), WeightedLayer)]
-        paths = map(self._path_to_carrier, weighted)
-        carrying = {node for path in paths for node in path}
+        sources = [x for node in editor.nodes() if self._needs_grids(node) for x in node.all_input_nodes]
+        carrying = {node for source in sources for node in self._path_to_carrier(source)}
         for node in list(editor.graph.nodes):
             if notes(node).selects and node.args[0] in carrying and not notes(node.args[0]).is_float:
                 carrying.add(node)  # another part of a `split`
@@ -230,16 +232,18 @@ class Placement:
                 continue
             if node in self._carriers:
                 editor.layer(node).return_quant_tensor = True
-            others = [x for x in node.users if not isinstance(editor.layer(x), WeightedLayer)]
-            others = [x for x in others if not _passes(x, carrying, node)]
+            others = [x for x in node.users if not self._needs_grids(x) and not _passes(x, carrying, node)]
             if others:
                 editor.after(node, runtime.value_of, others)
+
+    def _needs_grids(self, node: fx.Node) -> bool:
+        return isinstance(self._editor.layer(node), WeightedLayer)
 
     def _is_replaced(self, node: fx.Node) -> bool:
         return any((self._editor.layer(node), "act_quant") in slots for slots in self.added.values())
 
-    def _path_to_carrier(self, layer_call: fx.Node) -> list[fx.Node]:
-        path: list[Any] = [layer_call.args[0]]
+    def _path_to_carrier(self, source: fx.Node) -> list[fx.Node]:
+        path: list[Any] = [source]
         while notes(path[-1]).selects and (path[-1] not in self._carriers or self._is_replaced(path[-1])):
             path.append(path[-1].args[0])
         return path if path[-1] in self._carriers else []

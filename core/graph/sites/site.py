@@ -18,6 +18,7 @@ from core.nn import QuantActivation, QuantLayer, WeightedLayer
 from core.nn.activation import ActivationLayer
 from core.nn.kernel import KERNEL
 from core.nn.recurrence import Recurrence
+from core.nn.resample import QuantResample
 from core.quant import Quantizer
 from core.quant.arithmetic import Arithmetic
 from core.tensor import Grid, QuantTensor
@@ -104,16 +105,17 @@ class Site:
         empty = [torch.empty(shape, device="meta") for shape in self.input_shapes]
         inputs = [x if grid is None else QuantTensor(x, grid) for x, grid in zip(empty, self.input_grids, strict=True)]
         weight = [self.weight] if isinstance(self.layer, WeightedLayer) else []
-        return kernel.arithmetic if kernel.grids(self.layer, inputs, *weight) else None
+        asked = self.layer.module if isinstance(self.layer, QuantActivation | QuantResample) else self.layer
+        return kernel.arithmetic if kernel.grids(asked, inputs, *weight) else None
 
     @property
     def operation(self) -> Any:
         """What it computes before any quantizer: a layer if there is one, else a function.
 
-        That is a QuantActivation's `module`, or the site's layer. For a call such as `F.relu`, `clamp`, `F.max_pool2d`
-        or a mean over an image, it is a new torch layer with the call's options.
+        That is the `module` of a QuantActivation or a QuantResample, or the site's layer. For a call such as `F.relu`,
+        `clamp`, `F.max_pool2d` or a mean over an image, it is a new torch layer with the call's options.
         """
-        if isinstance(self.layer, QuantActivation):
+        if isinstance(self.layer, QuantActivation | QuantResample):
             return as_layer(self.layer.module, (None,), {}, 0) or self.layer.module
         if self.layer is not None:
             return self.layer
@@ -240,6 +242,6 @@ def _selects(node: fx.Node, source: fx.Node, values: Values) -> bool:
     layer = notes(node).layer
     if isinstance(layer.module if isinstance(layer, QuantActivation) else layer, nn.Hardtanh | nn.ReLU | nn.Identity):
         return True
-    if layer is not None and (isinstance(layer, ActivationLayer) or next(layer.parameters(), None) is not None):
+    if layer is not None and (isinstance(layer, ActivationLayer | QuantResample) or any(True for _ in layer.parameters())):
         return False
     return hands_on_grid(lambda x: evaluate(node, values | {source: x}), values[source])

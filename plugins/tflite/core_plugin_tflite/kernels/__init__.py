@@ -1,0 +1,1 @@
+"""What the runtimes' int8 kernels compute, in torch. Each function gives steps of its output, which are not clamped."""

@@ -1,0 +1,1 @@
+"""From the model's sites to the operators of a file."""
