@@ -11,6 +11,7 @@ from functools import partial
 
 import torch
 from brevitas.graph.quantize import preprocess_for_quantize
+from brevitas_examples.common.learned_round import learned_round_trainer
 from brevitas_examples.imagenet_classification.ptq import learned_round_utils as example
 from brevitas_examples.imagenet_classification.ptq import ptq_common
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ def quantize(model: nn.Module, images: Tensor, act_bits: int, iterations: int, m
         learned_round_loss=loss,
         learned_round_iters=iterations,
         learned_round_lr=rate / iterations,
-        learned_round_lr_scheduler="linear",
+        learned_round_lr_scheduler="LinearLR",
         learned_round_batch_size=8,
     )
     config = example.parse_args_to_dataclass(settings)
@@ -54,6 +55,8 @@ def quantize(model: nn.Module, images: Tensor, act_bits: int, iterations: int, m
         with torch.no_grad():
             model.eval()(images[:1])  # sets the weight scales
         ptq_common.calibrate(batches, model)
+        # These spread a model over GPUs, and the second fails with this release of accelerate.
+        learned_round_trainer.offload_model = learned_round_trainer.remove_hooks = lambda model: model
         example.LearnedRoundTrainer(config=config).train(
             model=model,
             model_forward=example.vision_forward,

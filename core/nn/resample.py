@@ -1,7 +1,8 @@
-"""A layer for the kernels that average codes and have no rescaling step."""
+"""Layers for the kernels that cannot rescale, as in a file of integer operators alone."""
 
 from torch import nn
 
+from core.nn.activation import QuantIdentity
 from core.nn.kernel import as_the_kernel
 from core.nn.layer import QuantLayer, Value
 from core.tensor import QuantTensor
@@ -25,3 +26,10 @@ class QuantResample(QuantLayer):
         y = as_the_kernel(self, lambda kernel: kernel.apply(self.module, x), lambda: self.module(exact(x)), x)
         grid = grid_of(x)
         return y if grid is None or not grid.per_tensor else QuantTensor(snap(y, grid, clip_gradient=False), grid)
+
+
+class QuantRescale(QuantIdentity):
+    """Stands before a `cat`, so that a kernel can move its input onto the grid that the `cat` has."""
+
+    def activate(self, x: Value) -> Value:
+        return exact(x).clone()  # a trace could not tell the same tensor from its input

@@ -55,12 +55,11 @@ def results(content, target, *batches):
 
 
 def deployed(model, target, *batches, **options):
-    """The calibrated model and its file's content. Only a transposition may be warned of."""
+    """The calibrated model and its file's content."""
     quantized = core.quantize(model.eval(), target, tuple(x[:1] for x in batches), **options)
     core.calibrate(quantized, [batches], progress=False)
     artifact = core.export(quantized, target, verify=False)
-    assert all("TRANSPOSE" in each.message or "int8" not in each.message for each in artifact.report.problems)
-    assert not any("does not round" in each.message for each in artifact.report.problems)
+    assert not [each for each in artifact.report.problems if "does not round" in each.message]
     return quantized.eval(), artifact.model
 
 

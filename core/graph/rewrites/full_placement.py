@@ -10,7 +10,7 @@ from core.graph.rewrites.functional import channels_of
 from core.graph.rewrites.placement import Placement
 from core.graph.trainable.modes import is_choice
 from core.nn.merge import QuantProduct
-from core.nn.resample import QuantResample
+from core.nn.resample import QuantResample, QuantRescale
 
 
 class FullPlacement(Placement):
@@ -69,7 +69,7 @@ class FullPlacement(Placement):
         self._fill(self._editor.layer(cat), "input_quant", cat)
         self._carriers.add(cat)
         for part in [x for x in cat.all_input_nodes if x not in unrounded]:
-            self._editor.after(part, self._editor.add(f"{cat.target}_rescale", qnn.QuantIdentity(None)), [cat])
+            self._editor.after(part, self._editor.add(f"{cat.target}_rescale", QuantRescale(None)), [cat])
 
     def _needs_grids(self, node: fx.Node) -> bool:
         return isinstance(self._editor.layer(node), qnn.QuantLayer)

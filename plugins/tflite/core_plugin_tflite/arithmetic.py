@@ -10,9 +10,9 @@ from core import Grid, QuantTensor
 from core.backend import Arithmetic
 from core.nn import WeightedLayer
 from core_plugin_tflite import operations
-from core_plugin_tflite.formats import Int8, Operand, fits_int8, float32
+from core_plugin_tflite.formats import Int8, Operand, fits_int8, float32, weight_bits
 from core_plugin_tflite.kernels import builtin, fixed_point, xnnpack
-from core_plugin_tflite.operations import AVERAGE_POOLS, PROBABILITY_SCALE, TANH_SCALE, Window, is_call, is_packed
+from core_plugin_tflite.operations import AVERAGE_POOLS, PROBABILITY_SCALE, TANH_SCALE, Window, is_call
 
 _FUNCTIONS = (nn.Identity, nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.PReLU, nn.Hardswish, nn.Hardsigmoid)
 _TABLES = (nn.Sigmoid, nn.Tanh, nn.Softmax)
@@ -33,8 +33,12 @@ class TFLiteArithmetic(Arithmetic):
         is_known = isinstance(layer, (*_FUNCTIONS, *_TABLES)) and getattr(layer, "dim", 0) is not None
         return is_known or is_partial or operations.is_linear_resize(layer)
 
+    def packs(self, layer: Any, weight: QuantTensor) -> bool:
+        """Whether the file holds two weights in a byte. TRANSPOSE_CONV has no kernel for that."""
+        return weight_bits(weight) == 4 and not getattr(layer, "transposed", False)
+
     def requantize(self, sums: Tensor, input_scale: Tensor, weight_scale: Tensor, output: Grid) -> Tensor:
-        return fixed_point.rescaled(sums, input_scale.double() * weight_scale / output.scale.reshape(()))
+        return fixed_point.rescaled(sums, input_scale.double() * weight_scale.double() / output.scale.reshape(()))
 
     def add(self, a: QuantTensor, b: QuantTensor, output: Grid) -> Tensor:
         return self._add(Operand.of(a), Operand.of(b), Int8.of(output))
@@ -136,7 +140,7 @@ class MicroArithmetic(TFLiteArithmetic):
     """TFLite Micro's reference kernels."""
 
     def for_layer(self, layer: nn.Module, weight: QuantTensor) -> Arithmetic:
-        has_one_scale = isinstance(layer, nn.Linear) and weight.scale.numel() == 1 and not is_packed(layer, weight)
+        has_one_scale = isinstance(layer, nn.Linear) and weight.scale.numel() == 1 and not self.packs(layer, weight)
         return _OneScale() if has_one_scale else self
 
 
@@ -150,8 +154,13 @@ class _OneScale(Arithmetic):
 class LiteRTArithmetic(TFLiteArithmetic):
     """LiteRT's default interpreter on x86-64: XNNPACK wherever that takes the operator and its scales."""
 
+    def packs(self, layer: Any, weight: QuantTensor) -> bool:
+        """XNNPACK takes no odd rows. Grouped layers hold few weights, and their int4 kernels are very slow."""
+        inputs, _, groups, _ = layer.weight_layout
+        return super().packs(layer, weight) and groups == 1 and not (isinstance(layer, nn.Linear) and inputs % 2)
+
     def for_layer(self, layer: nn.Module, weight: QuantTensor) -> Arithmetic:
-        return _Undelegated() if is_packed(layer, weight) and not isinstance(layer, nn.Linear) else self
+        return _Undelegated() if self.packs(layer, weight) and not isinstance(layer, nn.Linear) else self
 
     def requantize(self, sums: Tensor, input_scale: Tensor, weight_scale: Tensor, output: Grid) -> Tensor:
         return xnnpack.rescaled(sums, input_scale, weight_scale, Int8.of(output))
@@ -198,7 +207,7 @@ class _Undelegated(Arithmetic):
     """XNNPACK takes no convolution with int4 weights."""
 
     def requantize(self, sums: Tensor, input_scale: Tensor, weight_scale: Tensor, output: Grid) -> Tensor:
-        return fixed_point.rescaled_with_ties_up(sums, input_scale.double() * weight_scale / output.scale.reshape(()))
+        return fixed_point.rescaled_with_ties_up(sums, input_scale.double() * weight_scale.double() / output.scale.reshape(()))
 
 
 def fixed_form(operation: nn.Module) -> Int8:

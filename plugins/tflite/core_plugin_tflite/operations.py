@@ -8,9 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from core import QuantTensor
-from core_plugin_tflite.formats import weight_bits
-
 AVERAGE_POOLS = (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
 MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d)
 # The steps that the kernels give, whatever the file says.
@@ -83,9 +80,3 @@ def is_linear_resize(operation: Any) -> bool:
 
 def is_rectifier(operation: Any) -> bool:
     return isinstance(operation, nn.ReLU) or (isinstance(operation, nn.Hardtanh) and operation.min_val == 0)
-
-
-def is_packed(layer: Any, weight: QuantTensor) -> bool:
-    """Whether the file holds two weights in a byte. TRANSPOSE_CONV has no such kernel, nor XNNPACK one for odd rows."""
-    has_odd_rows = isinstance(layer, nn.Linear) and layer.in_features % 2 == 1
-    return weight_bits(weight) == 4 and not getattr(layer, "transposed", False) and not has_odd_rows

@@ -12,7 +12,7 @@ from torch import nn
 from core import QuantTensor, UnsupportedError
 from core.backend import sum_range
 from core_plugin_tflite.formats import HIGHEST, LOWEST, Int8, weight_bits
-from core_plugin_tflite.operations import is_packed, pair
+from core_plugin_tflite.operations import pair
 from core_plugin_tflite.writing import layout
 from core_plugin_tflite.writing.builder import Builder, image_shape
 from core_plugin_tflite.writing.graph import Tensor
@@ -31,7 +31,7 @@ class _Constants:
         weight, bias = builder.site.weight, builder.site.bias
         _require_integers(weight, layer)
         self._builder, self.output = builder, Int8.of(builder.target())
-        self.is_packed = is_packed(layer, weight)
+        self.is_packed = builder.runtime.arithmetic.packs(layer, weight)
         self.steps = layer.weight_by_output(weight.grid.steps(weight.value))
         scales = layer.weight_by_output(weight.scale.expand(weight.shape)).flatten(1)[:, 0]
         self.scales = scales[:1] if weight.scale.numel() == 1 else scales
