@@ -1,10 +1,10 @@
-"""The scale rule that `optimize` tries."""
+"""The scale rules that `optimize` tries."""
 
 from typing import Any
 
 from torch import Tensor
 
-from core.quant import MSE
+from core.quant import MSE, MinMax
 from core.quant.format import Format
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import Fit, ScaleRule
@@ -42,3 +42,13 @@ class Headroom(ScaleRule):
         low, high = rows.topk(size, largest=False).values, rows.topk(size).values
         largest, nearly = (form.fit(low[:, at], high[:, at])[0] for at in (0, -1))
         return scale * ((largest / nearly).nan_to_num(1.0) ** _SHARE_OF_TAIL).clamp(1, _MOST), zero_point
+
+
+class WholeRange(Headroom):
+    """No clipping at all. A transformer relies on its largest values more than their squared error shows."""
+
+    def __init__(self, samples: int) -> None:
+        return
+
+    def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
+        return MinMax().fit(rows, form, counts)

@@ -46,7 +46,7 @@ def optimize(
         effort: `"high"` then learns the rounding and the clipping, block by block.
         time_budget: The seconds, from the start of the call, within which the high effort ends. The other steps
             always finish.
-        scale: As for `calibrate`. The default tries up to 50% of headroom on each float scale of 8 bits.
+        scale: As for `calibrate`. The default tries up to 50% of headroom, and no clipping, for float scales of 8 bits.
         cache_bytes: The most memory for the batches and their activations. Batches beyond it serve calibration alone.
         progress: Whether to show progress bars.
 

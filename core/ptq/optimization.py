@@ -18,7 +18,7 @@ from core.ptq.calibration import observe, set_scales
 from core.ptq.equalization import equalize_regions
 from core.ptq.feeds import changeable, copies_of
 from core.ptq.fitting import feed_for, fit_layers
-from core.ptq.headroom import Headroom
+from core.ptq.headroom import Headroom, WholeRange
 from core.ptq.holdout import Split, count_of, first_of, split
 from core.ptq.outputs import Judge
 from core.ptq.reconstruction import reconstruct
@@ -32,6 +32,7 @@ from core.quant.scale_rules import ScaleRule
 _ENOUGH_SAMPLES = 32
 _TRIAL_VALUES, _TRIAL_SAMPLES = 1 << 26, 4  # the activations that set the scales of a trial, and the fewest samples
 _SURVEY_VALUES = 3 << 26, 1 << 30  # those that equalization looks at, for each effort
+_RULES = ("headroom", Headroom, Judge.costs_little), ("whole ranges", WholeRange, Judge.surely_helps)
 _HEADER = ("Step", "SQNR before (dB)", "After (dB)", "Gain (dB)", "Kept")
 
 
@@ -40,7 +41,7 @@ class Step:
     """What one method did to the SQNR of the model's outputs on the held-out samples.
 
     Attributes:
-        name: `equalize`, `headroom`, `gptq` (with bias correction) or `learned rounding`.
+        name: `equalize`, `headroom`, `whole ranges`, `gptq` (with bias correction) or `learned rounding`.
         before: In dB.
         after: In dB.
         kept: If not, the step was undone.
@@ -61,7 +62,7 @@ class Optimization:
     """What `optimize` returns. It prints as a table.
 
     Attributes:
-        steps: Those that were tried, in order. The first two are judged with scales from a part of the data.
+        steps: Those that were tried, in order. Those before `gptq` are judged with scales from a part of the data.
         sqnr: That of the result on the held-out samples, in dB. None if there were none.
         samples: How many the steps learned from.
         held_out: How many judged them. These also serve the last calibration.
@@ -134,10 +135,10 @@ def run_steps(
         return Optimization((), None, count_of(data.fit), 0)
     trials = _Trials(model, data.held)
     unset = [each for each in quantizers_of(model) if isinstance(each, TrackingQuantizer) and not each.calibrated]
-    has_room = _prepare(model, data, trials, options)
+    kind = _prepare(model, data, trials, options)
     for quantizer in unset:  # or else one that no data reaches would keep a trial's scale
         quantizer.forget_scale()
-    rule = Headroom(count_of(batches)) if has_room else options.rule
+    rule = options.rule if kind is None else kind(count_of(batches))
     set_scales(model, everything, rule, options.progress, count)
     trials.start()
     room = options.cache_bytes - size_of(x for inputs in batches for x in inputs.tensors)
@@ -157,11 +158,10 @@ def run_steps(
     return Optimization(tuple(trials.steps), trials.judge.sqnr(trials.errors), count_of(data.fit), count_of(data.held))
 
 
-def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -> bool:
-    """Equalizes if that helps, and returns whether headroom does. The scales are those of a trial."""
+def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -> type[Headroom] | None:
+    """Equalizes if that helps, and returns the scale rule that does, if any. The scales are those of a trial."""
     few = first_of(data.fit, max(_TRIAL_VALUES // data.values, _TRIAL_SAMPLES))
-    headroom = Headroom(count_of(few))
-    wants_room = options.rule is None and any(map(headroom.serves, quantizers_of(model)))
+    wants_room = options.rule is None and any(map(Headroom.serves, quantizers_of(model)))
     before = snapshot_of(model, rescalable(model))
     observers = observe(model, few, options.rule)
     trials.start()
@@ -173,12 +173,13 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
         else:
             before.restore()
             calibrated.restore()
-    if not wants_room:
-        return False
-    for quantizer, observer in observers.items():
-        if headroom.serves(quantizer) and (fit := observer.result(quantizer, headroom, ())):
-            quantizer.start_from(*fit)
-    return trials.keeps("headroom", Judge.costs_little)
+    best = None
+    for name, kind, test in _RULES if wants_room else ():
+        for quantizer, observer in observers.items():
+            if kind.serves(quantizer) and (fit := observer.result(quantizer, kind(count_of(few)), ())):
+                quantizer.start_from(*fit)
+        best = kind if trials.keeps(name, test) else best
+    return best
 
 
 def equalize_all(model: nn.Module, data: Split, progress: bool, is_asked: bool, thorough: bool = False) -> bool:

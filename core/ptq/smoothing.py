@@ -38,18 +38,27 @@ class _Seen:
     """The input of some linear layers in the float model, and the quantizers that round it."""
 
     def __init__(self, sink: Any, batches: int) -> None:
-        self.low, self.high, self.sums, self.squares = sink.weight.new_zeros(4, sink.in_features, dtype=torch.float32)
+        self.sums, self.squares = sink.weight.new_zeros(2, sink.in_features, dtype=torch.float32)
+        # For each sign and channel, the peaks of the two samples in which it was largest.
+        self._peaks = self.sums.new_zeros(2, 2, sink.in_features)
         self.count, self.tokens, self.quantizers = 0, list[Tensor](), list[RuleQuantizer]()
         self._per_batch = max(_TOKENS // batches, 1)
 
     def add(self, x: Tensor) -> None:
         rows = x.reshape(-1, x.shape[-1]).float()
         if len(rows):
-            self.low, self.high = torch.minimum(self.low, rows.amin(0)), torch.maximum(self.high, rows.amax(0))
+            low, high = rows.view(len(x) if x.dim() > 1 else 1, -1, rows.shape[1]).aminmax(dim=1)
+            self._peaks = torch.cat([self._peaks, torch.stack([high, -low])], 1).topk(2, dim=1).values
             self.sums, self.squares = self.sums + rows.sum(0), self.squares + rows.square().sum(0)
             self.count += len(rows)
             generator = torch.Generator("cpu").manual_seed(self.count)
             self.tokens.append(rows[torch.randint(len(rows), (self._per_batch,), generator=generator, device="cpu")])
+
+    def peaks(self, symmetric: bool) -> Tensor:
+        """What each channel may reach, on each side of zero. Any may do what one did in a single sample, as after GELU."""
+        first, second = (self._peaks.amax(0, keepdim=True) if symmetric else self._peaks).unbind(1)
+        surprise = (first - 2 * second).amax(1, keepdim=True)
+        return first.hypot(surprise.maximum(_PEAK_FLOOR * first.median(1, keepdim=True).values))
 
     @property
     def variance(self) -> Tensor:
@@ -179,9 +188,7 @@ def _noises(pair: Pair, seen: _Seen) -> Iterator[Noise]:
         if form.dynamic is not None:
             yield functools.partial(_of_rows, form, torch.cat(seen.tokens), gain, -1)
         elif form.channels is None:
-            ends = [torch.maximum(seen.high, -seen.low)] if form.symmetric else [seen.high, -seen.low]
-            peaks = torch.stack([x.hypot(_PEAK_FLOOR * x.median()) for x in ends])
-            yield functools.partial(_of_range, peaks / half_range(form), gain)
+            yield functools.partial(_of_range, seen.peaks(form.symmetric) / half_range(form), gain)
 
 
 def _of_range(steps: Tensor, gain: Tensor, factors: Tensor) -> Tensor:
