@@ -15,7 +15,7 @@ test: $(TOX)/installed
 
 # Adds the toolchains that read the files. It needs git, Verilator, and qemu-x86_64 on an x86-64 machine.
 test-tools: test dist
-	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e old-qonnx,finn,hls4ml,quark,no-vnni,git-install,dpu-alone
+	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e old-qonnx,finn,hls4ml,quark,no-vnni,git-install,alone
 
 # Adds several GB of downloads.
 test-all: test-tools

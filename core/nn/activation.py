@@ -28,13 +28,15 @@ class ActivationLayer(QuantLayer):
 
     def compute(self, x: Value) -> Value:
         quantizer = self.act_quant
-        if KERNEL in self.__dict__ and not self.training:
-            y = as_the_kernel(self, lambda kernel: kernel.apply(self._function(), x), lambda: self.activate(x), x)
-        elif quantizer is not None and type(self) is QuantReLU:
+        if quantizer is not None and type(self) is QuantReLU and (self.training or KERNEL not in self.__dict__):
             return quantizer._rectified(x)
-        else:
-            y = self.activate(x)
+        y = self._activated(x)
         return y if quantizer is None else quantizer(y)
+
+    def _activated(self, x: Value) -> Value:
+        """`activate`, as the target's kernel computes it if there is one."""
+        y: Value = as_the_kernel(self, lambda kernel: kernel.apply(self._function(), x), lambda: self.activate(x), x)
+        return y
 
     def _compute_values(self, x: Tensor) -> Tensor | None:
         quantizer: Any = self._modules.get("act_quant")  # far quicker than the attribute

@@ -11,6 +11,7 @@ from core.graph.rewrites.placement import Placement
 from core.graph.trainable.modes import is_choice
 from core.nn.merge import QuantProduct
 from core.nn.resample import QuantResample, QuantRescale
+from core.tensor.nesting import leaves
 
 
 class FullPlacement(Placement):
@@ -61,15 +62,18 @@ class FullPlacement(Placement):
         if len(in_eval) != 1 or not is_activation(reader := in_eval[0]):
             return None
         if isinstance(self._editor.layer(reader), qnn.QuantCat) or is_choice(reader):
-            return node
+            return node if leaves(reader.args).count(node) == 1 else None
         return self._rounded_later(reader) if notes(reader).selects and reader.all_input_nodes == [node] else None
 
     def _join(self, cat: fx.Node, unrounded: set[fx.Node]) -> None:
         """An input that lies on another grid gets a layer whose kernel moves it onto the shared one."""
         self._fill(self._editor.layer(cat), "input_quant", cat)
         self._carriers.add(cat)
-        for part in [x for x in cat.all_input_nodes if x not in unrounded]:
-            self._editor.after(part, self._editor.add(f"{cat.target}_rescale", QuantRescale(None)), [cat])
+
+        def rescaled(part: fx.Node) -> fx.Node:
+            return self._editor.after(part, self._editor.add(f"{cat.target}_rescale", QuantRescale(None)), [])
+
+        cat.args = fx.map_arg(cat.args, lambda part: part if part in unrounded else rescaled(part))
 
     def _needs_grids(self, node: fx.Node) -> bool:
         return isinstance(self._editor.layer(node), qnn.QuantLayer)

@@ -230,7 +230,7 @@ def unrounded(node: fx.Node, values: Values) -> Any:
     """A node's value before its quantizer, if it has one."""
     layer = notes(node).layer
     if isinstance(layer, ActivationLayer):
-        return layer.activate(arguments(node, values)[0][0])
+        return layer._activated(arguments(node, values)[0][0])
     return evaluate(node, values)
 
 

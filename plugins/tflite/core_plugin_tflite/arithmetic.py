@@ -167,7 +167,9 @@ class LiteRTArithmetic(TFLiteArithmetic):
 
     def quantize(self, x: Operand, output: Int8) -> Tensor:
         ratio = float32(x.form.scale / output.scale)
-        return xnnpack.linear(x.steps, ratio) if 2**-8 <= ratio <= 2**7 else builtin.quantize(x, output)
+        if 2**-8 <= ratio <= 2**7:
+            return xnnpack.linear(x.steps, ratio)
+        return fixed_point.rescaled_with_ties_up(x.steps, x.form.scale / output.scale)
 
     def _add(self, a: Operand, b: Operand, output: Int8) -> Tensor:
         is_delegated = all(2**-10 <= float32(x.form.scale / output.scale) < 2**8 for x in (a, b))
@@ -182,7 +184,7 @@ class LiteRTArithmetic(TFLiteArithmetic):
     def _leaky_relu(self, x: Operand, slope: float, output: Int8) -> Tensor:
         positive = float32(x.form.scale / output.scale)
         negative = float32(positive * float32(slope))
-        if not all(2**-8 <= abs(ratio) <= 2**7 for ratio in (positive, negative)):
+        if not all(2**-8 <= ratio <= 2**7 for ratio in (positive, negative)):
             return builtin.leaky_relu(x, slope, output)
         return torch.where(x.steps > 0, xnnpack.linear(x.steps, positive), xnnpack.linear(x.steps, negative))
 

@@ -1,6 +1,7 @@
 """The managers of the `tflite` and `tflite_micro` targets."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -31,6 +32,17 @@ class _TFLiteManager(BaseManager):
 
     def review(self, handlers: Sequence[BaseHandler]) -> None:
         self._builder = build(handlers, self.runtime)
+        for handler in [each for each in handlers if self._float_io and any(each.site.input_names)][:1]:
+            cause = f"{self.runtime.name} rounds a float input that lies halfway between two codes in its own way."
+            handler.warn(cause, "Leave out `float_io` if every code must match.")
+
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        self._file.rounds_inputs = True
+        try:
+            yield
+        finally:
+            self._file.rounds_inputs = False
 
     def write(self, lowered: LoweredModel) -> bytes:
         self._file = File(self._builder, lowered, self._float_io)

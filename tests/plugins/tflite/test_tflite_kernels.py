@@ -1,5 +1,6 @@
 """Each kernel's rule against its runtime: on all codes or pairs of codes, with seeded scales."""
 
+import math
 import random
 
 import pytest
@@ -18,7 +19,9 @@ CODES = torch.arange(256.0)
 
 
 def grid(rng, low, high):
+    """Some scales are powers of two, which give many ties."""
     scale = float(torch.tensor(low * (high / low) ** rng.random()))
+    scale = 2.0 ** round(math.log2(scale)) if rng.random() < 0.4 and low < high else scale
     zero_point = rng.choice([0, 128, 255, rng.randrange(256), rng.randrange(256)])
     return Int(8, symmetric=False, scale=Fixed(scale, zero_point=zero_point)), scale, zero_point
 
@@ -37,7 +40,7 @@ def assert_exact(model, target, *inputs):
     "function",
     [
         *(nn.Identity(), nn.ReLU(), nn.ReLU6(), nn.Hardtanh(-0.7, 1.3), nn.PReLU(init=0.3)),
-        *(nn.LeakyReLU(0.2), nn.LeakyReLU(0.002), nn.LeakyReLU(-0.5)),
+        *(nn.LeakyReLU(0.2), nn.LeakyReLU(0.002), nn.PReLU(init=-0.5)),
         *(nn.Hardswish(), nn.Hardsigmoid(), nn.Sigmoid(), nn.Tanh()),
     ],
     ids=str,
@@ -82,13 +85,14 @@ def test_softmax(target, classes):
         assert_exact(model, target, (torch.randint(256, (1, 40_000 // classes, classes)) - zero_point) * scale)
 
 
-@pytest.mark.parametrize("size", [(1, 2), (2, 2), (7, 7), (25, 5), (16, 16)])
+@pytest.mark.parametrize("size", [(1, 2), (3, 4), (7, 7), (25, 5), (16, 16)])
 def test_means(target, size):
     rng = random.Random(0)
     for _ in range(6):
         spec, scale, zero_point = grid(rng, 0.002, 0.5)
-        pool = qnn.QuantAdaptiveAvgPool2d(1, output_quant=grid(rng, scale / 3, scale * 2)[0])
-        codes = (torch.randint(256, (1, 4000, 1, 1)) + torch.randint(-20, 20, (1, 4000, *size))).clamp(0, 255)
+        step = scale * rng.choice([1, 2, 0.5, 0.6, 1 / 3, 0.4 + rng.random()])
+        pool = qnn.QuantAdaptiveAvgPool2d(1, output_quant=grid(rng, step, step)[0])
+        codes = (torch.randint(256, (1, 2000, 1, 1)) + torch.randint(-20, 20, (1, 2000, *size))).clamp(0, 255)
         assert_exact(nn.Sequential(entry(spec), pool), target, (codes - zero_point) * scale)
 
 

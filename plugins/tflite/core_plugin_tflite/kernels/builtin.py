@@ -29,12 +29,7 @@ def relu(x: Operand, output: Int8) -> Tensor:
 
 def leaky_relu(x: Operand, slope: float, output: Int8) -> Tensor:
     negative = float32(float32(x.form.scale * float32(slope)) / output.scale)
-    return torch.where(x.steps >= 0, relu(x, output), signed_rescaled(x.steps, negative))
-
-
-def signed_rescaled(x: Tensor, real: float) -> Tensor:
-    mantissa, exponent = fixed.multiplier(abs(real))
-    return fixed.scaled(x, mantissa if real >= 0 else -mantissa, exponent)
+    return torch.where(x.steps >= 0, relu(x, output), fixed.rescaled(x.steps, negative))
 
 
 def hardswish(x: Operand, output: Int8) -> Tensor:

@@ -33,9 +33,12 @@ def table(x: Operand, function: Callable[[Tensor], Tensor], output: Int8) -> Ten
 
 
 def mean(x: Operand, dims: Sequence[int], output: Int8) -> Tensor:
+    """It scales the sum of the codes, and then adds both zero points in float32."""
     count = math.prod(x.steps.shape[dim] for dim in dims)
-    ratio = float32(float32(x.form.scale * float32(1 / count)) / output.scale)
-    return (x.steps.sum(tuple(dims), keepdim=True).float() * ratio).round()
+    ratio = float32(float32(x.form.scale / output.scale) * float32(1 / count))
+    offset = float32(output.zero_point - float32(count * x.form.zero_point * ratio))
+    codes = (x.steps + x.form.zero_point).sum(tuple(dims), keepdim=True)
+    return (codes.float() * ratio + offset).round() - output.zero_point
 
 
 def bilinear(x: Operand, size: Sequence[int], align_corners: bool) -> Tensor:

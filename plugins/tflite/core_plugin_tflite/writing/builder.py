@@ -133,9 +133,10 @@ class Builder:
 
     def _reorders_rows(self, x: Value, index: torch.Tensor) -> bool:
         """A linear layer whose result is viewed as an image can give its outputs in the image's order."""
-        operator = x.tensor.producer
-        is_linear = operator is not None and operator.name == "FULLY_CONNECTED" and x.tensor.shape[0] == 1
-        if operator is None or not (is_linear and x.is_private) or len(index.unique()) != index.numel():
+        operator, is_one_row = x.tensor.producer, x.tensor.size == x.tensor.shape[-1]
+        if operator is None or operator.name not in ("FULLY_CONNECTED", "CONV_2D") or not (is_one_row and x.is_private):
+            return False
+        if operator.inputs[0].size != operator.inputs[1].shape[-1] or len(index.unique()) != index.numel():
             return False
         rows = index.flatten().numpy()
         for each in operator.inputs[1:]:

@@ -40,7 +40,9 @@ def clamp(builder: Builder, x: Value) -> Value:
 
 
 def leaky_relu(builder: Builder, x: Value) -> Value:
-    options = schema.LeakyReluOptionsT(builder.site.operation.negative_slope)
+    if (slope := builder.site.operation.negative_slope) < 0:
+        raise UnsupportedError("its slope is negative.", "Use `nn.PReLU`, whose operator takes either sign.")
+    options = schema.LeakyReluOptionsT(slope)
     return x.on(builder.add("LEAKY_RELU", [x.tensor], form=Int8.of(builder.target()), options=options))
 
 

@@ -8,14 +8,20 @@ import torch
 
 from core import UnsupportedError
 from core.backend import LoweredModel
-from core_plugin_tflite.formats import HIGHEST, LOWEST, Int8
+from core_plugin_tflite.formats import Int8
 from core_plugin_tflite.writing.builder import Builder
 from core_plugin_tflite.writing.graph import Operator, Tensor, serialized
 from core_plugin_tflite.writing.layout import Value
 
 
 class File:
-    """With `float_io`, it starts with QUANTIZE and ends with DEQUANTIZE."""
+    """With `float_io`, it starts with QUANTIZE and ends with DEQUANTIZE.
+
+    Attributes:
+        rounds_inputs: Whether float inputs are put on their grid first, so that ties do not decide a comparison.
+    """
+
+    rounds_inputs = False
 
     def __init__(self, builder: Builder, lowered: LoweredModel, float_io: bool) -> None:
         if builder.scale_errors:
@@ -43,9 +49,11 @@ class File:
         arrays = []
         for x, value in zip(inputs, self._inputs.values(), strict=True):
             x, form = x.permute([*value.usual_order]).contiguous(), value.tensor.form
+            steps = form.clamp((x / form.scale).round())
             if value.tensor.kind == "INT8":
-                x = ((x / form.scale).round() + form.zero_point).clamp(LOWEST, HIGHEST).to(torch.int8)
-            arrays.append(x.numpy())
+                arrays.append((steps + form.zero_point).to(torch.int8).numpy())
+            else:
+                arrays.append((steps * form.scale if self.rounds_inputs else x).numpy())
         return arrays
 
     def decoded(self, arrays: Sequence[Any], outputs: Mapping[str, Value] | None = None) -> list[torch.Tensor]:
@@ -62,7 +70,7 @@ class File:
         return Value.of(self._builder.reshaped(tensor, tensor.shape, always=tensor in taken), x.shape, order)
 
     def _from_float(self, x: Value) -> Value:
-        source = Tensor("", x.tensor.shape, kind="FLOAT32")
+        source = Tensor("", x.tensor.shape, x.tensor.form, "FLOAT32")
         x.tensor.name += "/quantize"
         self._operators.insert(0, Operator("QUANTIZE", [source], x.tensor))
         return dataclasses.replace(x, tensor=source)

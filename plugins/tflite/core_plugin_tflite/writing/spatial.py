@@ -25,7 +25,7 @@ def mean(builder: Builder, x: Value) -> Value:
     inputs, options = [source, builder.integers("axes", axes)], schema.ReducerOptionsT(keepDims=True)
     result = builder.add("MEAN", inputs, kept, Int8.of(builder.target()), options)
     index = Value.of(result, [1 if dim in dims else size for dim, size in enumerate(x.shape)], order).index
-    return Value(result, index.reshape(shape), x.is_image and len(shape) > 2 and min(dims) > 1)
+    return Value(result, index.reshape(shape), x.is_image and (len(shape) == len(x.shape) or min(dims) > 1))
 
 
 def pool(builder: Builder, x: Value) -> Value:
