@@ -10,6 +10,7 @@ from pathlib import Path
 from core.errors import SaveError
 
 PathLike = str | os.PathLike[str]
+_MARK = ".core-quant"  # lists the files of an exported folder
 
 
 @contextlib.contextmanager
@@ -67,6 +68,37 @@ def write_whole(path: PathLike, content: bytes, beside: Mapping[str, Iterable[by
                 shutil.copymode(final, written[final])
         for final, temporary in written.items():
             os.replace(temporary, final)
+
+
+def require_writable_folder(path: PathLike) -> Path:
+    """One that does not exist yet, is empty, or holds an earlier export. Another may hold the user's only model."""
+    if not isinstance(path, str | os.PathLike):
+        raise SaveError(f"the path cannot be {path!r}.", "Pass the name of a folder.")
+    with _explained(path):
+        folder = Path(os.path.realpath(Path(path).expanduser()))
+        if not folder.parent.is_dir():
+            raise SaveError(f"the folder '{Path(path).parent}' does not exist.", "Create it, or choose another path.")
+        if folder.exists() and not (folder / _MARK).exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise SaveError(f"'{path}' exists, and is no earlier export.", "Choose a new or an empty folder.")
+    return folder
+
+
+def write_folder(path: PathLike, source: Path) -> None:
+    """Copies the files in `source`, and removes those of an earlier export. None is replaced until all are written."""
+    folder, files = require_writable_folder(path), sorted(source.iterdir())
+    with _explained(path):
+        earlier = (folder / _MARK).read_text(encoding="utf-8").splitlines() if (folder / _MARK).exists() else []
+        folder.mkdir(exist_ok=True)
+        names = [file.name for file in files]
+        write_whole(folder / _MARK, "\n".join(names).encode(), {file.name: _pieces(file) for file in files})
+        for file in folder.iterdir():
+            if file.name in earlier and file.name not in names:
+                file.unlink()
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(1 << 24), b"")
 
 
 def _write_through(path: Path, content: bytes) -> None:

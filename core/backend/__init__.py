@@ -5,6 +5,8 @@ from core.backend.hooks import hookimpl, hooks_for
 from core.backend.lowered import LoweredModel
 from core.backend.manager import BaseManager
 from core.backend.placeholders import placeholder
+from core.backend.weights_manager import Job, WeightsManager
+from core.errors import warn
 from core.graph.sites.site import Site
 from core.nn.merge import QuantProduct
 from core.nn.recurrence import Recurrence
@@ -18,15 +20,18 @@ __all__ = [
     "Arithmetic",
     "BaseHandler",
     "BaseManager",
+    "Job",
     "LoweredModel",
     "QuantProduct",
     "QuantResample",
     "Recipe",
     "Recurrence",
     "Site",
+    "WeightsManager",
     "hookimpl",
     "hooks_for",
     "placeholder",
     "sum_range",
     "torch_functions",
+    "warn",
 ]

@@ -7,9 +7,9 @@ from core.backend.registry import Registry
 from core.errors import CoreError, PluginError
 
 
-def guarded(manager: Any, method: str, argument: Any) -> Any:
+def guarded(manager: Any, method: str, *arguments: Any) -> Any:
     try:
-        return getattr(manager, method)(argument)
+        return getattr(manager, method)(*arguments)
     except CoreError:
         raise
     except Exception as error:

@@ -18,6 +18,7 @@ _PURPOSES = {
     "targets": "list the installed targets",
     "check": "say what a target would refuse, before any training",
     "export": "write a target's file, and verify it",
+    "quantize": "quantize a language model on a text, and write its file",
 }
 _SHAPE_FLAGS = ("--input-shape", "--input_shape")
 _SEPARATORS = ",x*\N{MULTIPLICATION SIGN}"
@@ -94,6 +95,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         each.add_argument("--json", action="store_true", help="print one JSON object, for an error too")
         if name == "targets":
             continue
+        if name == "quantize":
+            _add_quantize_options(each)
+            continue
         each.add_argument("factory", help="package.module:function or file.py:function, which gives the model")
         each.add_argument("checkpoint", nargs="?", help="a state_dict from torch.save, .safetensors, or their folder")
         each.add_argument("--prefix", help="where the model lies in the checkpoint, if it fits in several places")
@@ -104,3 +108,22 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         if name == "export":
             each.add_argument("-o", "--output", type=Path, required=True)
     return parser, dict(commands.choices)
+
+
+def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("-t", "--target", required=True)
+    parser.add_argument("--text", type=Path, required=True, help="to calibrate on, in UTF-8. Its end is held out")
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--weight-bits", type=_count, default=4, help="default: 4")
+    parser.add_argument("--group-size", type=_count, help="default: the target's")
+    parser.add_argument("--max-megabytes", type=float, help="choose each layer's width, for weights of this size")
+    parser.add_argument("--effort", choices=("normal", "high"), default="normal")
+    parser.add_argument("--samples", type=_count, default=32, help="default: 32")
+    parser.add_argument("--length", type=_count, default=512, help="the tokens in a sample, default: 512")
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 up")
+    return int(text)

@@ -17,6 +17,7 @@ from torch import nn
 from core._files import require_writable
 from core.cli.arguments import parse
 from core.cli.loading import built
+from core.cli.quantizing import quantized
 from core.errors import ConfigError, CoreError, TraceError, UnsupportedError, VerificationError
 from core.workflow.check import check
 from core.workflow.export import export
@@ -49,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             given = parse(arguments)
             with contextlib.redirect_stdout(sys.stderr):  # what the model prints is no part of the answer
-                outcome = {"targets": _targets, "check": _check, "export": _export}[given.command](given)
+                commands = {"targets": _targets, "check": _check, "export": _export, "quantize": _quantize}
+                outcome = commands[given.command](given)
         except CoreError as error:
             outcome = _failure(error)
         except KeyboardInterrupt:
@@ -102,6 +104,10 @@ def _export(given: argparse.Namespace) -> Outcome:
         },
     }
     return Outcome(OK, f"{report}\n" * bool(report.problems) + f"Wrote {given.output}. {match}", fields)
+
+
+def _quantize(given: argparse.Namespace) -> Outcome:
+    return Outcome(OK, *quantized(given))
 
 
 def _model(given: argparse.Namespace) -> nn.Module:

@@ -1,5 +1,6 @@
 """The quantized embedding."""
 
+import copy
 from typing import Any, ClassVar
 
 import attrs
@@ -13,6 +14,7 @@ from core.nn.layer import Quant, QuantLayer, Value
 from core.nn.weighted import INT8
 from core.quant import Quantizer
 from core.quant.format import Role
+from core.quant.quantizers import FollowingQuantizer
 from core.tensor import Grid, QuantTensor
 from core.tensor.quant_tensor import exact
 
@@ -59,12 +61,26 @@ class QuantEmbedding(QuantLayer, nn.Embedding):
         options: dict[str, Any] = {"padding_idx": self.padding_idx, "scale_grad_by_freq": self.scale_grad_by_freq}
         if self.weight_quant is None:
             return F.embedding(x, self.weight, sparse=self.sparse, **options)
+        if (by_row := self._row_quantizer()) is not None and x.numel():
+            rows = F.embedding(x, self.weight, sparse=self.sparse, **options)
+            return exact(by_row(rows.view(-1, self.embedding_dim))).view(rows.shape)
         table = self.weight_quant(self.weight.detach() if self.sparse else self.weight)
         y = F.embedding(x, exact(table), **options)
         if self.sparse:  # a quantizer takes no sparse gradient, so that goes round it
             rows = F.embedding(x, self.weight, sparse=True, **options)
             y = y + (rows - rows.detach())
         return QuantTensor(y, _of_rows(table.grid, x)) if self.return_quant_tensor else y
+
+    def _row_quantizer(self) -> Quantizer | None:
+        """One for any rows of the table, where each group's scale follows its own values. A table can be large."""
+        own = self.weight_quant
+        if type(own) is not FollowingQuantizer or own.form.scale_type is None or own.form.blocks is None:
+            return None
+        if self.return_quant_tensor or own._is_watched or torch.compiler.is_compiling():
+            return None
+        result = copy.copy(own)
+        result.form = attrs.evolve(own.form, channels=None)
+        return result
 
     def quant_weight(self) -> QuantTensor:
         """The quantized table."""

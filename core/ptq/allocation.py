@@ -13,11 +13,8 @@ from core._options import is_real, is_whole, require, strict_keywords
 from core.errors import ConfigError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
 from core.graph.batches import Calls
 from core.graph.inputs import Inputs
-from core.graph.sites.costs import FLOAT_BITS, count_costs, stored_bits
-from core.nn import QuantEmbedding
-from core.nn.composite import parameter_of
+from core.graph.sites.costs import costs_without_a_trace, count_costs
 from core.nn.layer import Quant
-from core.nn.weighted import WeightedLayer
 from core.ptq.batches import Batches, checked, progress_bar
 from core.ptq.calibration import observe
 from core.ptq.holdout import first_samples
@@ -149,7 +146,7 @@ class _Search:
         model, specs = self._model, dict[Unit, dict[str, Spec]]()
         for unit in self._units:
             try:
-                specs[unit] = {path: self._widths.spec(model.get_submodule(path), bits) for path in unit}
+                specs[unit] = {path: self._widths.spec(model, path, bits) for path in unit}
             except ConfigError as error:
                 refused[unit] = error.cause
         set_specs(model, {path: spec for each in specs.values() for path, spec in each.items()}, self.example)
@@ -186,27 +183,13 @@ class _Search:
         except (TraceError, UnsupportedError):
             if self._needs_operations:
                 raise
-            return _sizes_without_a_trace(self._model)
+            layers, size, _ = costs_without_a_trace(self._model)
         costs: dict[str, tuple[int, int]] = {}
         for each in layers:
             path = "" if each.name == type(self._model).__name__ else each.name
             before = costs.get(path, (0, 0))
             costs[path] = before[0] + each.size_bits, before[1] + each.bit_operations
         return costs, (size, sum(each.bit_operations for each in layers))
-
-
-def _sizes_without_a_trace(model: nn.Module) -> tuple[dict[str, tuple[int, int]], tuple[int, int]]:
-    """Only weights count as quantized."""
-    scales = {id(x) for each in quantizers_of(model) for x in each.parameters()}
-    uncounted, sizes = {id(x): x.numel() for x in model.parameters() if id(x) not in scales}, dict[str, int]()
-    for path, layer in model.named_modules():
-        if isinstance(layer, WeightedLayer | QuantEmbedding) and layer.weight_quant is not None:
-            key, count = id(parameter_of(layer, "weight")), layer.weight.numel()
-            if uncounted.get(key, 0) >= count:
-                uncounted[key] -= count
-                sizes[path] = stored_bits(layer, "weight", layer.quant_weight())
-    total = sum(sizes.values()) + FLOAT_BITS * sum(uncounted.values())
-    return {path: (size, 0) for path, size in sizes.items()}, (total, 0)
 
 
 def _checked_choices(choices: Any) -> list[int]:

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -85,5 +85,7 @@ def changeable(model: nn.Module) -> list[Tensor]:
     return list({id(x): x for layer in layers for x in (*layer.parameters(False), *layer.buffers(False))}.values())
 
 
-def copies_of(tensors: Iterable[Tensor]) -> Originals:
-    return {id(x): x.detach().clone() for x in tensors}
+def originals_of(model: nn.Module) -> Originals:
+    """A tensor that several layers hold, as a tied embedding, is never changed and needs no copy."""
+    holders = reader_counts(model)
+    return {id(x): x.detach() if holders[id(x)] > 1 else x.detach().clone() for x in changeable(model)}

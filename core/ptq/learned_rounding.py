@@ -35,7 +35,7 @@ _CELL = 0.49
 
 
 class _Codes:
-    """Stands in for a layer's weight quantizer: latent codes, and a factor on each output's scale."""
+    """Stands in for a layer's weight quantizer: latent codes, and a factor on each scale."""
 
     def __init__(self, layer: Any, original: Tensor) -> None:
         self._layer, quantizer = layer, layer.weight_quant
@@ -46,15 +46,19 @@ class _Codes:
         steps = grid.steps(exact(weight))
         # Each starts near the edge of its cell that the float weight lies beyond.
         self.latent = steps + _CELL * (layer.weight_by_output(original) / grid.scale - steps).tanh()
-        self.log_gain = steps.new_zeros((len(steps), *[1] * (steps.dim() - 1)) if quantizer.form.channels else ())
+        self.log_gain = steps.new_zeros(quantizer.form.scale_shape(steps, quantizer))
         is_free = isinstance(quantizer, TrackingQuantizer) and not quantizer.form.power_of_two
         self.latent.requires_grad_()
         self.log_gain.requires_grad_(is_free or can_clip(quantizer))
 
     def __call__(self, weight: Tensor) -> QuantTensor:
-        scale = self._grid.scale * self.log_gain.exp()
+        scale = self._grid.scale * self._for_each_weight(self.log_gain.exp())
         steps = self._steps() + (self.latent - self.latent.detach())
         return QuantTensor(steps * scale, attrs.evolve(self._grid, scale=scale))
+
+    def _for_each_weight(self, gain: Tensor) -> Tensor:
+        blocks = self._layer.weight_quant.form.blocks
+        return gain if blocks is None else blocks.spread(gain, self.latent.shape)
 
     def _steps(self) -> Tensor:
         grid, latent = self._grid, self.latent.detach()
@@ -64,7 +68,7 @@ class _Codes:
     def write(self) -> None:
         layer, gain = self._layer, self.log_gain.detach().exp()
         weight = layer.weight_as_stored(self._steps() * self._grid.scale).clamp(self._low, self._high)
-        layer.weight.copy_(layer.weight_as_stored(layer.weight_by_output(weight) * gain))
+        layer.weight.copy_(layer.weight_as_stored(layer.weight_by_output(weight) * self._for_each_weight(gain)))
         if isinstance(layer.weight_quant, TrackingQuantizer):
             layer.weight_quant.scale.view(gain.numel(), -1).mul_(gain.view(-1, 1))
 

@@ -14,7 +14,7 @@ from core.graph.inputs import Inputs, unwrap
 from core.kernels.precision import exact_products
 from core.ptq.batches import Batches, checked, first_calls, size_of
 from core.ptq.calibration import checked_rule, require_scales, warn_of_losses
-from core.ptq.feeds import changeable, copies_of
+from core.ptq.feeds import originals_of
 from core.ptq.fitting import feed_for, fit_layers
 from core.ptq.holdout import split
 from core.ptq.optimization import Optimization, Options, equalize_all, rescalable, run_steps
@@ -31,7 +31,7 @@ def optimize(
     batches: Batches,
     *,
     effort: str = "normal",
-    time_budget: float = 1000,
+    time_budget: float | None = None,
     scale: ScaleRule | None = None,
     cache_bytes: int = CACHE_BYTES,
     progress: bool = True,
@@ -45,7 +45,7 @@ def optimize(
         batches: As for `calibrate`. They are read once.
         effort: `"high"` then learns the rounding and the clipping, block by block.
         time_budget: The seconds, from the start of the call, within which the high effort ends. The other steps
-            always finish.
+            always finish. None is 1,000, or 2.2 times what those steps took if that is more.
         scale: As for `calibrate`. The default tries up to 50% of headroom, and no clipping, for float scales of 8 bits.
         cache_bytes: The most memory for the batches and their activations. Batches beyond it serve calibration alone.
         progress: Whether to show progress bars.
@@ -54,12 +54,11 @@ def optimize(
         What each step gained. It prints as a table.
     """
     require(effort in ("normal", "high"), "optimize", "effort", effort, "'normal' or 'high'")
-    is_time = time_budget == torch.inf or (is_real(time_budget) and time_budget > 0)
+    is_time = time_budget is None or time_budget == torch.inf or (is_real(time_budget) and time_budget > 0)
     require(is_time, "optimize", "time_budget", time_budget, "a positive number of seconds")
     model, rule = in_one_process(model), checked_rule(scale, "optimize")
-    seconds = time_budget if effort == "high" else None
     with _working_on(model, batches, cache_bytes) as (kept, rest, count):
-        options = Options(rule=rule, time_budget=seconds, cache_bytes=cache_bytes, progress=progress)
+        options = Options(rule=rule, is_high=effort == "high", time_budget=time_budget, cache_bytes=cache_bytes, progress=progress)
         result = run_steps(model, kept, rest, count, options)
         warn_of_losses(model, kept)
     return result
@@ -104,7 +103,7 @@ def _fit(model: nn.Module, batches: Batches, cache_bytes: int, progress: bool, w
     with _working_on(model, batches, cache_bytes) as (kept, *_):
         require_scales(model)
         room = cache_bytes - size_of(x for inputs in kept for x in inputs.tensors)
-        feed = feed_for(model, split(model, kept, holds_out=weights), copies_of(changeable(model)), room)
+        feed = feed_for(model, split(model, kept, holds_out=weights), originals_of(model), room)
         fit_layers(feed, progress, weights, biases=not weights)
 
 

@@ -16,7 +16,7 @@ from core.nn.composite import CompositeLayer
 from core.ptq.batches import size_of
 from core.ptq.calibration import observe, set_scales
 from core.ptq.equalization import equalize_regions
-from core.ptq.feeds import changeable, copies_of
+from core.ptq.feeds import changeable, originals_of
 from core.ptq.fitting import feed_for, fit_layers
 from core.ptq.headroom import Headroom, WholeRange
 from core.ptq.holdout import Split, count_of, first_of, split
@@ -30,6 +30,7 @@ from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule
 
 _ENOUGH_SAMPLES = 32
+_LEAST_SECONDS, _TIMES_NORMAL = 1000, 2.2  # the default time budget
 _TRIAL_VALUES, _TRIAL_SAMPLES = 1 << 26, 4  # the activations that set the scales of a trial, and the fewest samples
 _SURVEY_VALUES = 3 << 26, 1 << 30  # those that equalization looks at, for each effort
 _RULES = ("headroom", Headroom, Judge.costs_little), ("whole ranges", WholeRange, Judge.surely_helps)
@@ -97,9 +98,8 @@ class Optimization:
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """`time_budget` is None at the normal effort."""
-
     rule: ScaleRule | None
+    is_high: bool
     time_budget: float | None
     cache_bytes: int
     progress: bool
@@ -143,16 +143,19 @@ def run_steps(
     trials.start()
     room = options.cache_bytes - size_of(x for inputs in batches for x in inputs.tensors)
     tensors, before = changeable(model), snapshot_of(model)
-    originals = copies_of(tensors)
+    originals = originals_of(model)
+    gptq_start = time.monotonic()
     fit_layers(feed_for(model, data, originals, room), options.progress)
+    gptq_seconds = time.monotonic() - gptq_start
     if not trials.keeps("gptq"):
         before.restore()
         for x in tensors:
             x.copy_(originals[id(x)])
-    if options.time_budget is not None:
+    if options.is_high:
         before = snapshot_of(model, tensors)
         data = attrs.evolve(data, variations=variations_for(data.fit[0], count_of(data.fit)))
-        reconstruct(feed_for(model, data, originals, room), start + options.time_budget, options.progress)
+        seconds = options.time_budget or max(_LEAST_SECONDS, _TIMES_NORMAL * (time.monotonic() - start))
+        reconstruct(feed_for(model, data, originals, room), start + seconds, gptq_seconds, options.progress)
         if not trials.keeps("learned rounding"):
             before.restore()
     return Optimization(tuple(trials.steps), trials.judge.sqnr(trials.errors), count_of(data.fit), count_of(data.held))
@@ -166,7 +169,7 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
     observers = observe(model, few, options.rule)
     trials.start()
     calibrated = snapshot_of(model)
-    if equalize_all(model, data, options.progress, is_asked=False, thorough=options.time_budget is not None):
+    if equalize_all(model, data, options.progress, is_asked=False, thorough=options.is_high):
         equalized = observe(model, few, options.rule)
         if trials.keeps("equalize", Judge.surely_helps):
             observers = equalized

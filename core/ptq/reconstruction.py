@@ -18,9 +18,15 @@ from core.quant import Quantizer
 from core.quant.provisional import quantizers_of
 from core.quant.snapshot import Snapshot
 
+_TIMES_GPTQ = 2.5
 
-def reconstruct(feed: Feed, deadline: float, progress: bool) -> None:
-    """The three are GPTQ's result so far, a thorough GPTQ after the blocks before, and learning from the better."""
+
+def reconstruct(feed: Feed, deadline: float, gptq_seconds: float, progress: bool) -> None:
+    """The three are GPTQ's result so far, a thorough GPTQ after the blocks before, and learning from the better.
+
+    The second is left out if the first took so long that it would leave no time for learning.
+    """
+    refits = deadline - time.monotonic() > _TIMES_GPTQ * gptq_seconds
     passed: set[Quantizer] = set()
     shares = [sum(feed.layers[path].weight.numel() for path in block) ** 0.5 for block in feed.blocks]  # of the time
     with progress_bar(feed.blocks, "Learning the rounding", "block", progress) as bar:
@@ -34,10 +40,10 @@ def reconstruct(feed: Feed, deadline: float, progress: bool) -> None:
             feed.open(block)
             seconds = (deadline - now) * shares[count] / sum(shares[count:])
             feed.variations_end = now + seconds / 2
-            _improve(feed, block, passed, now + seconds, deadline)
+            _improve(feed, block, passed, now + seconds, deadline, refits)
 
 
-def _improve(feed: Feed, block: Block, passed: set[Quantizer], share_ends: float, deadline: float) -> None:
+def _improve(feed: Feed, block: Block, passed: set[Quantizer], share_ends: float, deadline: float, refits: bool) -> None:
     held = {index: feed.outputs(index, in_float=True) for index in feed.held}
     ranges: list[Any] = [each for each in _running(feed) if can_learn_range(each) and each not in passed]
     passed.update(ranges)
@@ -57,7 +63,7 @@ def _improve(feed: Feed, block: Block, passed: set[Quantizer], share_ends: float
         if time.monotonic() < share_ends and (wanted := _float_outputs(feed)):
             learn(feed, block, ranges, wanted, share_ends)
 
-    for attempt in (refit, descend):
+    for attempt in (refit, descend) if refits else (descend,):
         before = Snapshot(parts, now)
         with contextlib.suppress(TimeoutError):
             attempt()

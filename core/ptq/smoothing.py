@@ -120,10 +120,16 @@ def _rescale(pair: Pair, factors: Tensor, seen: _Seen) -> None:
 
 
 def _pairs(model: nn.Module, inputs: Inputs, done: Collection[str]) -> list[Pair]:
-    with contextlib.suppress(Exception):  # the model takes only whole batches
-        (few := inputs.take(min(inputs.batch_size, 2))).cloned().call(model)
-        inputs = few
+    """The search keeps a whole backward pass, so it gets as little as the model takes: two samples, of few tokens."""
+    for shortened in (lambda x: x.take(min(x.batch_size, 2)), _first_tokens):
+        with contextlib.suppress(Exception):
+            (less := shortened(inputs)).cloned().call(model)
+            inputs = less
     return find_pairs(model, inputs, done)
+
+
+def _first_tokens(inputs: Inputs) -> Inputs:
+    return inputs.replace([x[:, :_TOKENS] if x.dim() == 2 and not x.is_floating_point() else x for x in inputs.tensors])
 
 
 def _survey(model: nn.Module, batches: Sequence[Inputs], pairs: Sequence[Pair], progress: bool) -> dict[Pair, _Seen]:

@@ -24,8 +24,9 @@ Unit = tuple[str, ...]  # the paths of layers that share their weights, and so o
 class Widths:
     """For a model that knows no target. `quantize` leaves a subclass on its result, which does."""
 
-    def spec(self, layer: Any, bits: int) -> Spec:
+    def spec(self, model: nn.Module, path: str, bits: int) -> Spec:
         """The layer's present format at another width. Raises `ConfigError` if there is no such format."""
+        layer: Any = model.get_submodule(path)
         form, rule = layer.weight_quant.form, layer.weight_quant.rule
         shared = {"per_channel": form.channels is not None, "power_of_two": form.power_of_two}
         if bits == 1 and (form.blocks or form.accumulator_bits):
@@ -34,8 +35,9 @@ class Widths:
             return Binary(**shared, scale=rule if form.bits == 1 else None)
         if form.bits == 1 or (isinstance(rule, AbsMean) and bits != form.bits):  # those scales suit no more codes
             return Int(bits, **shared)
-        names = ("signed", "narrow", "symmetric", "rounding", "accumulator_bits", "overflow")
+        names = ("signed", "narrow", "symmetric", "rounding", "accumulator_bits", "overflow", "scale_type")
         options = shared | {name: getattr(form, name) for name in names}
+        options |= {"symmetric": True, "signed_scale": True} if form.signed_scale else {}
         groups = {"group_size": form.blocks.size, "per_channel": False} if form.blocks else {}
         return Int(bits, **options | groups, scale=rule, pair_limit=form.pair_limit if bits == form.bits else None)
 

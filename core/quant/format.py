@@ -50,6 +50,8 @@ class Format:
     dynamic: str | None = None
     overflow: str = "saturate"
     accumulator_bits: int | None = None
+    scale_type: str | None = None
+    signed_scale: bool = False  # the form is then asymmetric, with a zero point of 0 or -1
     min_code: int = attrs.field(init=False)
     max_code: int = attrs.field(init=False)
 
@@ -100,6 +102,9 @@ class Format:
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The unrounded scale and zero point whose range holds `low`, `high` and zero. An empty range gives scale 0."""
         low, high = low.clamp(max=0), high.clamp(min=0)
+        if self.signed_scale:
+            usual, mirrored = (torch.maximum(a / self.highest, b / self.lowest) for a, b in ((high, low), (-low, -high)))
+            return torch.minimum(usual, mirrored), -(mirrored < usual).to(usual.dtype)
         if not self.symmetric:
             steps = float(self.max_code - self.min_code)
             scale = high / steps - low / steps
@@ -117,7 +122,20 @@ class Format:
         return scale / factor, zero_point * factor
 
     def whole_zero_point(self, zero_point: Tensor) -> Tensor | None:
-        return None if self.symmetric else zero_point.round().clamp(float(self.min_code), float(self.max_code))
+        low, high = (-1, 0) if self.signed_scale else (self.min_code, self.max_code)
+        return None if self.symmetric else zero_point.round().clamp(float(low), float(high))
+
+    def stored(self, scale: Tensor) -> Tensor:
+        """`scale` as `scale_type` holds it, with a straight-through gradient."""
+        if self.scale_type is None:
+            return scale
+        dtype, exact = getattr(torch, self.scale_type), scale.detach()
+        info, digits = torch.finfo(dtype), 0
+        if dtype == torch.float16 and not (self.symmetric or self.signed_scale):
+            digits, (mantissa, exponent) = self.bits, torch.frexp(exact)
+            exact = torch.ldexp((mantissa * 2 ** (11 - digits)).round(), exponent - 11 + digits)
+        rounded = exact.clamp(max(info.tiny * info.eps, 2.0**-126), info.max / 2**digits).to(dtype).to(scale.dtype)
+        return rounded + (scale - scale.detach())
 
     def grid(
         self, scale: Tensor, zero_point: Tensor | None, like: Tensor | None = None, training: bool = False

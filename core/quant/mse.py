@@ -1,5 +1,6 @@
 """The search for the scale with the least squared error."""
 
+import itertools
 import torch
 from torch import Tensor
 
@@ -62,3 +63,27 @@ def _histogram(rows: Tensor, low: Tensor, high: Tensor, counts: Tensor | None, b
     totals = empty.scatter_add(1, index, weights)
     means = empty.scatter_add(1, index, values if counts is None else values * weights) / totals.clamp(min=1e-6)
     return means.to(rows.dtype), totals.to(rows.dtype)
+
+
+_SIGNED_SHARES = (1.06, 1.0, 0.94, 0.88, 0.82, 0.74)  # of the scale that clips nothing
+_SIGNED_CHUNK = 1 << 17  # values, which stay in the cache for all trials
+
+
+def least_error_with_sign(rows: Tensor, form: Format, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For a signed scale. Each trial gives codes, and least squares then the best scale for those."""
+    size, scales, zero_points = max(_SIGNED_CHUNK // max(rows.shape[1], 1), 1), [], []
+    for start in range(0, len(rows), size):
+        x = rows[start : start + size]
+        weights = 1.0 if counts is None else counts[start : start + size]
+        scale, zero_point = form.fit(*x.aminmax(dim=1))
+        weighted, most, steps = x * weights, torch.zeros_like(scale), (x / scale[:, None]).nan_to_num_(0.0)
+        for side, share in itertools.product((0.0, -1.0), _SIGNED_SHARES):
+            codes = (steps / share).round_().clamp_(form.lowest - side, form.highest - side)
+            product = (weighted * codes).sum(1)
+            fitted = product / codes.square_().mul_(weights).sum(1)
+            is_better = fitted * product > most  # what the codes explain of the squares
+            most, scale = torch.where(is_better, fitted * product, most), torch.where(is_better, fitted, scale)
+            zero_point = torch.where(is_better, side, zero_point)
+        scales.append(scale)
+        zero_points.append(zero_point)
+    return torch.cat(scales), torch.cat(zero_points)

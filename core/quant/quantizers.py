@@ -49,7 +49,7 @@ class RuleQuantizer(SizedQuantizer):
         self.is_activation = role.kind == "activation"
         # A clipped weight could never come back into range without a gradient, unless the range itself learns.
         self.clip_gradient = self.is_activation or isinstance(rule, Learned)
-        self.widens = not isinstance(rule, Fixed | BlockRule)
+        self.widens = not isinstance(rule, Fixed | BlockRule) and form.scale_type is None
 
     def description(self) -> dict[str, Any]:
         options = ("kind", "bits", "signed", "narrow", "symmetric", "power_of_two", "rounding", "channels")
@@ -61,6 +61,8 @@ class RuleQuantizer(SizedQuantizer):
             "dynamic": True if form.dynamic else None,
             "overflow": None if form.overflow == "saturate" else form.overflow,
             "accumulator_bits": form.accumulator_bits,
+            "scale_type": form.scale_type,
+            "signed_scale": form.signed_scale or None,
         }
         described |= {option: value for option, value in later.items() if value is not None}
         return {option: getattr(form, option) for option in options} | described
@@ -106,7 +108,7 @@ class RuleQuantizer(SizedQuantizer):
         form = self.current_form
         scale, zero_point = form.same_range(scale, zero_point, self.form)
         if not self.rule.is_final:
-            scale = final_scale(scale, self.scale_of_zeros, form.power_of_two, growth)
+            scale = form.stored(final_scale(scale, self.scale_of_zeros, form.power_of_two, growth))
         whole = form.whole_zero_point(zero_point)
         return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape), x, self.training)
 

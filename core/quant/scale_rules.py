@@ -17,7 +17,7 @@ from torch import Tensor
 from core._options import is_real, is_whole, require, strict_options
 from core.kernels import abs_mean, extremes
 from core.quant.format import Format
-from core.quant.mse import least_error_fit
+from core.quant.mse import least_error_fit, least_error_with_sign
 
 # The scale and the zero point of each row, both unrounded. A row with no range has scale 0.
 Fit = tuple[Tensor, Tensor]
@@ -148,7 +148,7 @@ class MSE(ScaleRule):
     """
 
     def fit(self, rows: Tensor, form: Format, counts: Tensor | None = None) -> Fit:
-        return least_error_fit(rows, form, counts)
+        return (least_error_with_sign if form.signed_scale else least_error_fit)(rows, form, counts)
 
 
 def _as_start(init: Any) -> Any:

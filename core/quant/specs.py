@@ -51,6 +51,10 @@ class Int(Spec):
         accumulator_bits: For a weight: the scale widens until no input can take any partial sum of products, with an
             `IntBias`, past a signed integer of this width.
         overflow: `saturate`, or `wrap` to keep a code's lowest bits, as `ap_fixed` does by default.
+        scale_type: `float16` or `bfloat16`, if the file holds its scales so. Each is rounded to that type. With a zero
+            point, float16 leaves room for its digits, so that the offset `scale * zero_point` is exact too.
+        signed_scale: Whether a scale may be negative, as in GGUF's Q4_0, so that the side with the larger values gets
+            the extra code. The grid shows that as a zero point of -1.
     """
 
     bits: int | LearnedBits = attrs.field(kw_only=False)
@@ -66,9 +70,12 @@ class Int(Spec):
     dynamic: bool = False
     accumulator_bits: int | None = None
     overflow: str = "saturate"
+    scale_type: str | None = None
+    signed_scale: bool = False
 
     def __attrs_post_init__(self) -> None:
         require_bits(self, "bits", self.bits)
+        self._check_stored_scale()
         for option in ("signed", "narrow"):
             value = getattr(self, option)
             require(value is None or isinstance(value, bool), self, option, value, "True, False or None")
@@ -89,6 +96,18 @@ class Int(Spec):
         if (limit := self.pair_limit) is not None:
             require(is_whole(limit) and limit > 1, self, "pair_limit", limit, "a whole number above 1, or None")
             require(self._can_limit_pairs, self, "pair_limit", limit, _PAIRS_NEED)
+
+    def _check_stored_scale(self) -> None:
+        kind, is_signed = self.scale_type, self.signed_scale
+        require(kind in (None, "float16", "bfloat16"), self, "scale_type", kind, "'float16', 'bfloat16' or None")
+        require(isinstance(is_signed, bool), self, "signed_scale", is_signed, "True or False")
+        has_limits = self.pair_limit or self.accumulator_bits or self.power_of_two or isinstance(self.scale, Fixed)
+        is_plain = isinstance(self.bits, int) and 2 <= self.bits <= 8 and not has_limits
+        needs = "left out, or go with 2 to 8 bits and a scale that is neither fixed, limited nor a power of two"
+        require(kind is None or is_plain, self, "scale_type", kind, needs)
+        require(not is_signed or is_plain, self, "signed_scale", is_signed, needs)
+        has_both_ends = self.symmetric and self.signed is not False and not self.narrow
+        require(not is_signed or has_both_ends, self, "signed_scale", is_signed, "False unless signed and symmetric")
 
     def _check_accumulator(self, bits: int) -> None:
         require(
@@ -125,9 +144,11 @@ class Int(Spec):
             if option == "accumulator_bits" and not role.is_summed:
                 raise ConfigError("this layer cannot limit an accumulator.", "Leave out `accumulator_bits`.", role.name)
             form = attrs.evolve(form, **{option: int(limits[option])})  # type: ignore[arg-type]
-        form = attrs.evolve(form, overflow=self.overflow)
+        form = attrs.evolve(form, overflow=self.overflow, scale_type=self.scale_type)
+        if self.signed_scale:
+            form = attrs.evolve(form, signed=True, narrow=False, symmetric=False, signed_scale=True)
         learns = role.kind == "activation" or isinstance(self.bits, LearnedBits) or self.accumulator_bits is not None
-        default = Learned() if learns and not self.dynamic else AbsMax() if self.symmetric else MinMax()
+        default = Learned() if learns and not self.dynamic else AbsMax() if form.symmetric else MinMax()
         return _with_bits(built(self, form, default, role), self.bits)
 
 

@@ -16,6 +16,7 @@ from core._options import is_whole, require
 from core._tables import as_text
 from core.backend.artifact import Artifact
 from core.backend.steps import saved_size
+from core.backend.weights_manager import WeightsArtifact
 from core.errors import ConfigError
 from core.graph.batches import Calls
 from core.graph.inputs import Inputs, unwrap
@@ -84,6 +85,9 @@ def compare(
     """
     for name, side in (("reference", reference), ("candidate", candidate)):
         require(isinstance(side, nn.Module | Artifact), "compare", name, type(side), "a model or an `Artifact`")
+        if isinstance(side, WeightsArtifact):
+            cause = f"a file for '{side.manager.name}' is timed by its consumer's own tools."
+            raise ConfigError(cause, "Pass the quantized model, whose weights the file holds.", "compare")
     require(class_dim is None or is_whole(class_dim), "compare", "class_dim", class_dim, "a dimension, or None")
     calls = (x for x in Calls(_reader(reference, candidate), batches) if x.batch_size)
     if (first := next(calls, None)) is None:

@@ -61,12 +61,13 @@ class Origin(Widths):
     def _formats(self, **changes: Any) -> Formats:
         return Formats(recipe=self._manager.recipe, **self._options | changes)  # type: ignore[arg-type]
 
-    def spec(self, layer: Any, bits: int) -> Spec:
+    def spec(self, model: nn.Module, path: str, bits: int) -> Spec:
         """The recipe's, unless the layer's present format is not."""
+        layer: Any = model.get_submodule(path)
         now = layer.weight_quant
         usual = self._usual(layer, now.form.bits).build(layer._role("weight_quant"))
         is_usual = (usual.form, usual.rule) == (now.form, now.rule)  # type: ignore[attr-defined]
-        return self._usual(layer, bits) if is_usual else super().spec(layer, bits)
+        return self._usual(layer, bits) if is_usual else super().spec(model, path, bits)
 
     def _usual(self, layer: Any, bits: int) -> Spec:
         if isinstance(layer, QuantEmbedding):

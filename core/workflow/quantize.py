@@ -7,7 +7,7 @@ import attrs
 from torch import fx, nn
 
 from core._options import require, strict_keywords
-from core.backend import BaseManager
+from core.backend import BaseManager, WeightsManager
 from core.backend.pipeline import Pipeline
 from core.backend.report import Report, raise_errors
 from core.errors import ConfigError, PluginError, TraceError, UnsupportedError, grouped_warnings, some_of, warn
@@ -29,7 +29,7 @@ from core.graph.trainable.program import Program
 from core.nn import HadamardClassifier, QuantEmbedding, QuantLayer, QuantScaleBias
 from core.nn.layer import Quant
 from core.ptq.widths import ORIGIN
-from core.quant import LearnedBits, Quantizer, Recipe
+from core.quant import Int, LearnedBits, Quantizer, Recipe
 from core.quant.quantizers import BiasQuantizer
 from core.workflow.filling import Filling, twins_taken, weighted_layers
 from core.workflow.float_share import warn_of_float_share
@@ -37,6 +37,7 @@ from core.workflow.formats import Formats
 from core.workflow.integer_biases import without_accumulator_grid
 from core.workflow.origin import Origin
 from core.workflow.overrides import assign, chosen_slots
+from core.workflow.quantize_weights import quantize_weights
 from core.workflow.targets import manager_for
 
 _HOW_TO_APPLY = (
@@ -49,7 +50,7 @@ _HOW_TO_APPLY = (
 def quantize(
     model: nn.Module,
     target: str | type[BaseManager],
-    example: Any,
+    example: Any = None,
     *,
     weight_bits: int | LearnedBits = 8,
     act_bits: int | LearnedBits | None = 8,
@@ -62,13 +63,14 @@ def quantize(
     fold_batch_norm: bool | None = None,
     quantize_batch_norm: bool = False,
     check: bool = True,
-) -> fx.GraphModule:
+) -> Any:
     """A new, trainable model that `target` can run. Give it scales with `ptq.optimize`, `calibrate` or training.
 
     Args:
         model: A float model. It is left as it was.
         target: A name from `core.targets()`, or a manager class.
-        example: A tensor, a tuple of arguments or a dict of keywords. The result takes these arguments.
+        example: A tensor, a tuple of arguments or a dict of keywords. The result, a `GraphModule`, takes these
+            arguments. A target that needs no trace, such as `gguf`, needs none, and the result keeps the model's class.
         weight_bits: The width of all weights. With `LearnedBits`, each layer learns its own.
         act_bits: That of all activations, the input included. None quantizes the weights alone, and needs no
             calibration. Where the target then rounds a layer's input unasked, the model does too.
@@ -91,6 +93,15 @@ def quantize(
     manager, name = manager_for(target), type(unwrap(model)).__name__
     for option, flag in (("quantize_batch_norm", quantize_batch_norm), ("recurrent", recurrent)):
         require(isinstance(flag, bool), "quantize", option, flag, "a bool")
+    if issubclass(manager, WeightsManager):
+        unused = {"dynamic": dynamic, "recurrent": recurrent, "accumulator_bits": accumulator_bits}
+        unused |= {"act_bits": act_bits not in (8, None), "quantize_batch_norm": quantize_batch_norm}
+        for option in (option for option, value in unused.items() if value):
+            raise ConfigError(f"target '{manager.name}' quantizes weights alone.", f"Leave out `{option}`.", name)
+        _require_float(model)
+        table = None if embedding_bits is None else Int(embedding_bits, group_size=group_size)
+        weight = Int(weight_bits, group_size=group_size)
+        return quantize_weights(unwrap(model), manager, weight, table, {} if overrides is None else overrides, check)
     if not isinstance(manager.recipe, Recipe | None):
         raise PluginError(f"its `recipe` is {manager.recipe!r}.", "Set it to a `Recipe(...)`.", manager.__name__)
     if manager.recipe is None:
@@ -103,9 +114,7 @@ def quantize(
     formats = Formats(
         recipe=recipe, group_size=group_size, dynamic=dynamic, accumulator_bits=accumulator_bits, **widths
     )
-    for path, module in unwrap(model).named_modules():
-        if isinstance(module, QuantLayer | Quantizer) and not isinstance(module, HadamardClassifier):  # no float twin
-            raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", path or name)
+    _require_float(model)
     if check:
         raise_errors(Report(manager.name, Pipeline(manager()).oversize(model)))
     with isolated():
@@ -140,6 +149,13 @@ def quantize(
             if isinstance(module, QuantScaleBias):
                 module._warn_if_far_from(norms[module], path)
     return result
+
+
+def _require_float(model: nn.Module) -> None:
+    for path, module in unwrap(model).named_modules():
+        if isinstance(module, QuantLayer | Quantizer) and not isinstance(module, HadamardClassifier):  # no float twin
+            name = path or type(unwrap(model)).__name__
+            raise ConfigError("it is already quantized.", "Pass the float model, and use `overrides`.", name)
 
 
 def _program(model: nn.Module, example: Any) -> Program:

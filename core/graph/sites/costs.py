@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 from core._torch import Conv
@@ -10,8 +11,8 @@ from core.graph.isolation import isolated
 from core.graph.sites.accumulators import accumulator_bits
 from core.graph.sites.preparation import described
 from core.graph.sites.site import Site, layer_tensors
-from core.nn import QuantLayer
-from core.nn.composite import QuantProjection
+from core.nn import QuantEmbedding, QuantLayer
+from core.nn.composite import QuantProjection, parameter_of
 from core.nn.recurrence import Recurrence
 from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
@@ -21,6 +22,7 @@ from core.tensor.nesting import leaves
 from core.tensor.quant_tensor import grid_of
 
 FLOAT_BITS = 32
+UNTRACED = "_is_untraced"  # set on what `quantize` makes for a target that needs no trace
 
 
 @attrs.frozen(kw_only=True)
@@ -54,6 +56,8 @@ class LayerSummary:
 
 def count_costs(model: nn.Module, example: Any) -> tuple[tuple[LayerSummary, ...], int, int]:
     """The layers, the size of all parameters, and their size in float32."""
+    if vars(model).get(UNTRACED):
+        return costs_without_a_trace(model)
     with isolated():
         prepared = described(model, example)
         copy, sites, found = prepared.trace.model, prepared.sites.values(), prepared.example
@@ -68,6 +72,24 @@ def count_costs(model: nn.Module, example: Any) -> tuple[tuple[LayerSummary, ...
             rows[key] = _joined(rows[key], row) if key in rows else row
         layers = tuple(rows.values())
     return layers, sum(each.size_bits for each in layers) + FLOAT_BITS * sum(uncounted.values()), float_size
+
+
+@torch.no_grad()
+def costs_without_a_trace(model: nn.Module) -> tuple[tuple[LayerSummary, ...], int, int]:
+    """As `count_costs`. Only weights count as quantized, and each is used once, as for one token."""
+    scales = {id(x) for each in model.modules() if isinstance(each, Quantizer) for x in each.parameters()}
+    uncounted, rows = {id(x): x.numel() for x in model.parameters() if id(x) not in scales}, []
+    float_size = FLOAT_BITS * sum(uncounted.values())
+    for path, layer in model.named_modules():
+        if isinstance(layer, WeightedLayer | QuantEmbedding) and layer.weight_quant is not None:
+            key, weight = id(parameter_of(layer, "weight")), layer.quant_weight()
+            is_new, products = uncounted.get(key, 0) >= weight.numel(), weight.numel() * isinstance(layer, WeightedLayer)
+            uncounted[key] = uncounted.get(key, 0) - is_new * weight.numel()
+            formats = {"input": "float32" if products else "int64", "weight": describe(weight.grid), "output": "float32"}
+            size, operations = is_new * stored_bits(layer, "weight", weight), products * FLOAT_BITS * weight.grid.bits
+            costs: Any = {"size_bits": size, "products": products, "bit_operations": operations}
+            rows.append(LayerSummary(name=path, type=type(layer).__name__, accumulator_bits=None, **formats, **costs))
+    return tuple(rows), sum(each.size_bits for each in rows) + FLOAT_BITS * sum(uncounted.values()), float_size
 
 
 def _joined(a: LayerSummary, b: LayerSummary) -> LayerSummary:
@@ -140,6 +162,10 @@ def stored_bits(layer: nn.Module, kind: str, constant: Any) -> int:
         return size
     groups = getattr(getattr(quantizer, "form", None), "channels", None) or grid.compact(grid.scale).numel()
     scale_bits = BlockRule.scale_bits if isinstance(getattr(quantizer, "rule", None), BlockRule) else FLOAT_BITS
+    form: Any = getattr(quantizer, "form", None)
+    if getattr(form, "scale_type", None):  # beside float16, the zero point is held as an offset
+        offset_bits = 0 if form.symmetric or form.signed_scale else 16 if form.scale_type == "float16" else grid.bits
+        return size + groups * (16 + offset_bits)
     return size + groups * (scale_bits + (0 if grid.zero_point is None else grid.bits))
 
 

@@ -1,0 +1,1 @@
+"""The `compressed_tensors` target."""
