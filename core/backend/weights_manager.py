@@ -139,14 +139,17 @@ class WeightsManager(BaseManager):
             return Report(self.name, [Problem(error.layer or type(model).__name__, error.cause, error.remedy)])
 
 
+class _Temporary(type(Path())):  # type: ignore[misc]
+    """Unlike a plain path, it can have a finalizer."""
+
+
 class WeightsArtifact(Artifact):
-    """Its `model` is the path of a temporary file or folder, which lasts as long as it does."""
+    """Its `model` is the path of a temporary file or folder, which lasts as long as that object does."""
 
     def __init__(self, manager: WeightsManager, report: Report) -> None:
-        folder = Path(tempfile.mkdtemp())
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self.manager, self.report, self.model, self.example = manager, report, folder / "model", ()
-        self.verification = None
+        self.manager, self.report, self.example, self.verification = manager, report, (), None
+        self.model = _Temporary(folder := tempfile.mkdtemp(), "model")
+        weakref.finalize(self.model, shutil.rmtree, folder, ignore_errors=True)
 
     def save(self, path: PathLike) -> None:
         if self.manager.writes_folder:
@@ -159,7 +162,8 @@ class WeightsArtifact(Artifact):
             return self.manager.run(self.model, *inputs, **named)
 
     def _verify_on(self, model: nn.Module, batches: Iterable[Any]) -> Verification:
-        calls = (x.tree.join(x.tensors) for x in Calls(model := unwrap(model), batches))
+        model = unwrap(model)
+        calls = (x.tree.join(x.tensors) for x in Calls(model, batches))
         with isolated(), eval_mode(model), torch.no_grad():
             result: Verification = self.manager.verify(model, self.model, calls)
         if not result.samples:

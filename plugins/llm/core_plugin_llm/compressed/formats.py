@@ -74,4 +74,5 @@ def narrowest(x: Tensor) -> Tensor:
 def _words(codes: Tensor, bits: int) -> Tensor:
     """int32, with the first code in the lowest bits."""
     codes = F.pad(codes, (0, -codes.shape[1] % (32 // bits))).to(torch.uint8)
-    return (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
+    content = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+    return content.flatten().view(torch.int32).view(len(codes), -1)

@@ -64,6 +64,8 @@ class CompressedTensorsManager(LanguageModelManager):
         config = _config(model)
         ignored = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and f"{name}.weight_scale" not in tensors]
         config.quantization_config = _description(targets, ignored)
+        if is_gpt2(model):  # its loader looks for a `weight` in each layer, so it must unpack them first
+            config.quantization_config["dequantize"] = True
         config.save_pretrained(path)
         model.generation_config.to_json_file(path / "generation_config.json")
         contiguous = {name: x.contiguous() for name, x in tensors.items()}
