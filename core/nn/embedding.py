@@ -63,7 +63,9 @@ class QuantEmbedding(QuantLayer, nn.Embedding):
             return F.embedding(x, self.weight, sparse=self.sparse, **options)
         if (by_row := self._row_quantizer()) is not None and x.numel():
             rows = F.embedding(x, self.weight, sparse=self.sparse, **options)
-            return exact(by_row(rows.view(-1, self.embedding_dim))).view(rows.shape)
+            found = by_row(rows.view(-1, self.embedding_dim))
+            y, places = exact(found).view(rows.shape), torch.arange(x.numel(), device=x.device).view(x.shape)
+            return QuantTensor(y, _of_rows(found.grid, places)) if self.return_quant_tensor else y
         table = self.weight_quant(self.weight.detach() if self.sparse else self.weight)
         y = F.embedding(x, exact(table), **options)
         if self.sparse:  # a quantizer takes no sparse gradient, so that goes round it
@@ -76,7 +78,7 @@ class QuantEmbedding(QuantLayer, nn.Embedding):
         own = self.weight_quant
         if type(own) is not FollowingQuantizer or own.form.scale_type is None or own.form.blocks is None:
             return None
-        if self.return_quant_tensor or own._is_watched or torch.compiler.is_compiling():
+        if own._is_watched or torch.compiler.is_compiling():
             return None
         result = copy.copy(own)
         result.form = attrs.evolve(own.form, channels=None)

@@ -43,6 +43,10 @@ class Feed(ABC):
         self._holders = reader_counts(model)
         self._open: Block | None = None
 
+    def again(self, data: Split) -> "Feed":
+        """A new feed from the first layer on, for the same batches."""
+        return type(self)(self.model, data, self.originals, self.cache_bytes)
+
     def batch(self, index: int) -> Inputs:
         return varied(self.batches[index], index) if index in self.variations else self.batches[index]
 
@@ -61,6 +65,10 @@ class Feed(ABC):
     @abstractmethod
     def outputs(self, index: int, in_float: bool = False) -> list[Tensor]:
         """What the open block hands on for this batch. Gradients reach the block's own layers."""
+
+    @abstractmethod
+    def rewind(self) -> None:
+        """Frees the cache."""
 
     def open(self, block: Block) -> None:
         """From now on, this block's layers may change again and again."""

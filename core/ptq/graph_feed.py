@@ -1,7 +1,7 @@
 """Feeds the layers of a model that can be recorded."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, fx, nn
 
@@ -18,6 +18,7 @@ from core.ptq.ownership import reader_counts
 from core.ptq.walks import Route, Walk, routes_of
 
 _LAYERS = range(2, 9)  # in a block
+_CLASSES = 8192  # a last layer with more outputs, as a language model has, is a block of its own
 
 
 class GraphFeed(Feed):
@@ -26,9 +27,11 @@ class GraphFeed(Feed):
     Raises `TraceError` if the model cannot be recorded.
     """
 
-    def __init__(self, model: nn.Module, data: Split, originals: Originals, cache_bytes: int) -> None:
+    def __init__(
+        self, model: nn.Module, data: Split, originals: Originals, cache_bytes: int, routes: Sequence[Route] = ()
+    ) -> None:
         super().__init__(model, data, originals, cache_bytes)
-        self._routes = routes_of(model, self.batches)
+        self._routes = routes or routes_of(model, self.batches)
         self._waiting: dict[int, tuple[Walk, Walk]] = {}
         self._sizes: dict[int, int] = {}
         self._nodes = [node for route in dict.fromkeys(self._routes) for node in route.nodes]
@@ -37,6 +40,14 @@ class GraphFeed(Feed):
         self._holders = reader_counts(model, self._nodes)
         self._spans = {route: _blocks_of(route) for route in dict.fromkeys(self._routes)}
         self.blocks = list(self._spans[self._routes[0]])
+
+    def again(self, data: Split) -> Feed:
+        known = dict(zip(map(id, self.batches), self._routes, strict=True))
+        routes = [known[id(batch)] for batch in (*data.fit * (1 + data.variations), *data.held)]
+        return GraphFeed(self.model, data, self.originals, self.cache_bytes, routes)
+
+    def rewind(self) -> None:
+        self._waiting.clear()
 
     def inputs(self, path: str, index: int) -> Iterator[tuple[Value, Tensor]]:
         route, layout = self._routes[index], self.layers[path].weight_layout
@@ -101,9 +112,11 @@ def _blocks_of(route: Route) -> dict[Block, range]:
     gaps = [range(b, a, -1) for a, b in itertools.pairwise(firsts.values())]
     ends = [*[min(gap, key=crossing.__getitem__) for gap in gaps], len(route.nodes) - 1]
     widths = [*[crossing[end] for end in ends[:-1]], 1]
+    has_large_head = any(notes(route.nodes[at]).layer.weight_layout.outputs > _CLASSES for at in [*firsts.values()][-1:])
     blocks, first, start = {}, 0, 0
     while first < len(paths):
-        last = min((min(first + count, len(paths)) - 1 for count in _LAYERS), key=widths.__getitem__)
+        limit = len(paths) - (has_large_head and first < len(paths) - 1)
+        last = min((min(first + count, limit) - 1 for count in _LAYERS), key=widths.__getitem__)
         blocks[tuple(paths[first : last + 1])] = range(start, ends[last])
         first, start = last + 1, ends[last]
     return blocks

@@ -48,6 +48,9 @@ class HookFeed(Feed):
         self._progress: dict[tuple[int, bool], Progress] = {}
         self._sizes: dict[tuple[int, bool], int] = {}
 
+    def rewind(self) -> None:
+        self._progress.clear()
+
     def inputs(self, path: str, index: int) -> Iterator[tuple[Value, Tensor]]:
         layer = self.layers[path]
         first = layer if self._open is None else self._modules[self._open]

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from core._tables import as_html, as_text
 from core._torch import comes_from
 from core.errors import TraceError, warn
 from core.graph.inputs import Inputs
+from core.graph.isolation import release_memory
 from core.nn import QuantLayer
 from core.nn.composite import CompositeLayer
 from core.ptq.batches import size_of
@@ -25,13 +27,16 @@ from core.ptq.reconstruction import reconstruct
 from core.ptq.smoothing import smooth
 from core.ptq.transaction import snapshot_of
 from core.ptq.variations import variations_for
+from core.quant.observer import Observer
 from core.quant.provisional import quantizers_of
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule
 
+Test = Callable[[Judge, Tensor, Tensor], bool]  # of the errors before and after
+
 _ENOUGH_SAMPLES = 32
 _LEAST_SECONDS, _TIMES_NORMAL = 1000, 2.2  # the default time budget
-_TRIAL_VALUES, _TRIAL_SAMPLES = 1 << 26, 4  # the activations that set the scales of a trial, and the fewest samples
+_TRIAL_VALUES, _TRIAL_SAMPLES = 1 << 26, 8  # the activations that set the scales of a trial, and the fewest samples
 _SURVEY_VALUES = 3 << 26, 1 << 30  # those that equalization looks at, for each effort
 _RULES = ("headroom", Headroom, Judge.costs_little), ("whole ranges", WholeRange, Judge.surely_helps)
 _HEADER = ("Step", "SQNR before (dB)", "After (dB)", "Gain (dB)", "Kept")
@@ -43,6 +48,7 @@ class Step:
 
     Attributes:
         name: `equalize`, `headroom`, `whole ranges`, `gptq` (with bias correction) or `learned rounding`.
+            If `equalize` fails by itself, `equalize with whole ranges` is tried.
         before: In dB.
         after: In dB.
         kept: If not, the step was undone.
@@ -115,7 +121,7 @@ class _Trials:
     def start(self) -> None:
         self.errors = self.judge.errors()
 
-    def keeps(self, name: str, test: Callable[[Judge, Tensor, Tensor], bool] = Judge.helps) -> bool:
+    def keeps(self, name: str, test: Test = Judge.helps) -> bool:
         """Judges the model as it is now. If that is no better, the caller must undo the step."""
         before, after = self.errors, self.judge.errors()
         is_kept = test(self.judge, before, after)
@@ -139,14 +145,23 @@ def run_steps(
     for quantizer in unset:  # or else one that no data reaches would keep a trial's scale
         quantizer.forget_scale()
     rule = options.rule if kind is None else kind(count_of(batches))
-    set_scales(model, everything, rule, options.progress, count)
+    if any(map(_needs_data, quantizers_of(model))):
+        set_scales(model, everything, rule, options.progress, count)
+    else:
+        set_scales(model, data.fit[:1], rule, False, 1)
     trials.start()
+    release_memory()
     room = options.cache_bytes - size_of(x for inputs in batches for x in inputs.tensors)
     tensors, before = changeable(model), snapshot_of(model)
-    originals = originals_of(model)
+    originals: dict[int, Tensor] = {}
+    feed = feed_for(model, data, originals, room)
+    release_memory()
+    originals |= originals_of(model)  # only now, since recording the model takes memory too
     gptq_start = time.monotonic()
-    fit_layers(feed_for(model, data, originals, room), options.progress)
+    fit_layers(feed, options.progress)
     gptq_seconds = time.monotonic() - gptq_start
+    feed.rewind()
+    release_memory()
     if not trials.keeps("gptq"):
         before.restore()
         for x in tensors:
@@ -155,7 +170,8 @@ def run_steps(
         before = snapshot_of(model, tensors)
         data = attrs.evolve(data, variations=variations_for(data.fit[0], count_of(data.fit)))
         seconds = options.time_budget or max(_LEAST_SECONDS, _TIMES_NORMAL * (time.monotonic() - start))
-        reconstruct(feed_for(model, data, originals, room), start + seconds, gptq_seconds, options.progress)
+        reconstruct(feed.again(data), start + seconds, gptq_seconds, options.progress)
+        release_memory()
         if not trials.keeps("learned rounding"):
             before.restore()
     return Optimization(tuple(trials.steps), trials.judge.sqnr(trials.errors), count_of(data.fit), count_of(data.held))
@@ -164,7 +180,15 @@ def run_steps(
 def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -> type[Headroom] | None:
     """Equalizes if that helps, and returns the scale rule that does, if any. The scales are those of a trial."""
     few = first_of(data.fit, max(_TRIAL_VALUES // data.values, _TRIAL_SAMPLES))
+    few = few if any(map(_needs_data, quantizers_of(model))) else few[:1]
     wants_room = options.rule is None and any(map(Headroom.serves, quantizers_of(model)))
+
+    def tries(name: str, kind: type[Headroom], test: Test, seen: Mapping[Any, Observer]) -> bool:
+        for quantizer, observer in seen.items():
+            if kind.serves(quantizer) and (fit := observer.result(quantizer, kind(count_of(few)), ())):
+                quantizer.start_from(*fit)
+        return trials.keeps(name, test)
+
     before = snapshot_of(model, rescalable(model))
     observers = observe(model, few, options.rule)
     trials.start()
@@ -173,16 +197,13 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
         equalized = observe(model, few, options.rule)
         if trials.keeps("equalize", Judge.surely_helps):
             observers = equalized
+        elif wants_room and tries("equalize with whole ranges", WholeRange, Judge.surely_helps, equalized):
+            return WholeRange  # it leaves each channel's extremes at the ends of the range, where clipping costs most
         else:
             before.restore()
             calibrated.restore()
-    best = None
-    for name, kind, test in _RULES if wants_room else ():
-        for quantizer, observer in observers.items():
-            if kind.serves(quantizer) and (fit := observer.result(quantizer, kind(count_of(few)), ())):
-                quantizer.start_from(*fit)
-        best = kind if trials.keeps(name, test) else best
-    return best
+    kept = [kind for name, kind, test in _RULES if wants_room and tries(name, kind, test, observers)]
+    return kept[-1] if kept else None
 
 
 def equalize_all(model: nn.Module, data: Split, progress: bool, is_asked: bool, thorough: bool = False) -> bool:
@@ -202,6 +223,12 @@ def equalize_all(model: nn.Module, data: Split, progress: bool, is_asked: bool, 
 def rescalable(model: nn.Module) -> list[Tensor]:
     """The tensors that any method may change, apart from the quantizers' own."""
     return [*changeable(model), *[x for x in model.parameters() if x.dim() == 1]]
+
+
+def _needs_data(quantizer: nn.Module) -> bool:
+    if isinstance(quantizer, TrackingQuantizer):
+        return quantizer.is_activation
+    return not comes_from(type(quantizer), "core")
 
 
 def _has_own_code(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from core.errors import warn
+from core.graph.isolation import release_memory
 from core.ptq.batches import progress_bar, size_of
 from core.ptq.feeds import Block, Feed
 from core.ptq.fitting import fit_layer
@@ -19,6 +20,7 @@ from core.quant.provisional import quantizers_of
 from core.quant.snapshot import Snapshot
 
 _TIMES_GPTQ = 2.5
+_ALWAYS_FITS = 1 << 28  # bytes
 
 
 def reconstruct(feed: Feed, deadline: float, gptq_seconds: float, progress: bool) -> None:
@@ -41,9 +43,12 @@ def reconstruct(feed: Feed, deadline: float, gptq_seconds: float, progress: bool
             seconds = (deadline - now) * shares[count] / sum(shares[count:])
             feed.variations_end = now + seconds / 2
             _improve(feed, block, passed, now + seconds, deadline, refits)
+            release_memory()
 
 
 def _improve(feed: Feed, block: Block, passed: set[Quantizer], share_ends: float, deadline: float, refits: bool) -> None:
+    if size_of(feed.outputs(feed.held[0], in_float=True)) * len(feed.held) > max(feed.cache_bytes // 2, _ALWAYS_FITS):
+        return  # such as a language model's logits
     held = {index: feed.outputs(index, in_float=True) for index in feed.held}
     ranges: list[Any] = [each for each in _running(feed) if can_learn_range(each) and each not in passed]
     passed.update(ranges)

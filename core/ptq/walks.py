@@ -24,6 +24,7 @@ from core.nn import QuantLayer
 from core.nn.composite import QuantProjection
 from core.nn.layer import slots_of
 from core.ptq.batches import size_of
+from core.ptq.outputs import float_tensors
 from core.quant.provisional import provisional_scales
 from core.tensor.nesting import leaves, map_leaves
 from core.tensor.quant_tensor import exact, is_tensor, plain
@@ -38,7 +39,10 @@ class Route:
     def __init__(self, model: nn.Module, inputs: Inputs, is_replayed: bool) -> None:
         with provisional_scales(model, keep=False), kept_random_state():
             recorder, result = listen(Recorder, model, inputs, lambda x: is_leaf(x, ()) or is_scripted(x))
-            self.graph, self.example = finished(recorder, _tensors_in(result)), inputs
+            tensors, proper = _tensors_in(result), set(map(id, float_tensors(result)))
+            self.graph, self.example = finished(recorder, tensors), inputs
+            is_state = [bool(proper) and id(plain(x)) not in proper for x in tensors]
+            del result, tensors
             prune(self.graph)  # of its guards: a route serves the shape that it was recorded on
             self.reads_sizes = recorder.reads_sizes
             self.nodes = [node for node in self.graph.nodes if node.op != "placeholder"]
@@ -51,6 +55,9 @@ class Route:
                 expected = _tensors_in(others.cloned().call(model))
                 if not all(map(close, map(plain, execute(self.graph, others.tensors).outputs()), expected)):
                     raise TraceError("a second run differs from the recorded one.", layer=type(model).__name__)
+        # A walk would otherwise keep every layer's part of a cache of keys and values.
+        (output,) = self.graph.find_nodes(op="output")
+        output.args = ([node for node, flag in zip(output.args[0], is_state, strict=True) if not flag],)  # type: ignore[arg-type]
 
 
 class Walk(Execution):

@@ -23,6 +23,7 @@ from core.quant.scale_rules import MSE, AbsMax, Fit, Fixed, Learned, MinMax, Sca
 from core.quant.shortcut import by_abs_max, kernels_for
 from core.quant.state import SavedQuantizer
 from core.tensor import Grid
+from core.tensor.grid import snap
 
 # The range given to a tensor of zeros. A weight's is small, so that an integer bias beside it keeps its precision.
 _ZERO_ACTIVATION_RANGE = 1.0
@@ -102,7 +103,7 @@ class RuleQuantizer(SizedQuantizer):
         return start if isinstance(start, Fixed) and (self.form.symmetric or start.zero_point is not None) else None
 
     def _grid(
-        self, x: Tensor, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, growth: Tensor | None = None
+        self, x: Tensor | None, shape: tuple[int, ...], scale: Tensor, zero_point: Tensor, growth: Tensor | None = None
     ) -> Grid:
         """The grid of an unrounded fit to `x`."""
         form = self.current_form
@@ -111,6 +112,17 @@ class RuleQuantizer(SizedQuantizer):
             scale = form.stored(final_scale(scale, self.scale_of_zeros, form.power_of_two, growth))
         whole = form.whole_zero_point(zero_point)
         return form.grid(scale.reshape(shape), None if whole is None else whole.reshape(shape), x, self.training)
+
+    def _by_groups(self, x: Tensor, fit: Fit, growth: Tensor | None = None) -> Tensor:
+        """The quantized matrix, without a scale for each of its values. A language model's are large."""
+        grid = self._grid(None, (-1, 1), *fit, growth)
+        return snap(x.reshape(len(grid.scale), -1), grid, self.clip_gradient).view(x.shape)
+
+    def _has_whole_groups(self, x: Tensor) -> bool:
+        form = self.form
+        if form.scale_type is None or form.blocks is None or self.is_activation or self.constraint or self._is_watched:
+            return False
+        return x.dim() == 2 and x.dtype == torch.float32 and x.numel() == (form.channels or 0) * (form.blocks.size or 0)
 
     @property
     def scale_of_zeros(self) -> float:
@@ -161,6 +173,8 @@ class FollowingQuantizer(RuleQuantizer):
             self.form = attrs.evolve(self.form, pair_limit=saved.get("pair_limit"))
 
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
+        if self._has_whole_groups(x):
+            return self._by_groups(x, self.fit_to(x))
         return by_abs_max(self, x) if type(self.rule) is AbsMax and not (relu or self.clip_gradient) else None
 
 
@@ -292,6 +306,8 @@ class TrackingQuantizer(RuleQuantizer):
     def _values(self, x: Tensor, relu: bool = False) -> Tensor | None:
         scale: Any = self._buffers["scale"]  # far quicker than the attribute
         growth: Any = self._parameters.get("growth")
+        if self._is_steady and self._has_whole_groups(x):
+            return self._by_groups(x, self.state, growth)
         native = None if growth is None or not self.clip_gradient else kernels_for(self, x, scale, growth)
         if native is None or not (scale.numel() == growth.numel() == (self.form.channels or 1)):
             return None

@@ -23,6 +23,7 @@ from core.tensor.quant_tensor import plain
 
 IsWhole = Callable[[nn.Module], bool]
 
+_PIECE = 1 << 20
 _Recorder = TypeVar("_Recorder", bound=Recorder)
 
 
@@ -159,5 +160,6 @@ def close(a: Tensor, b: Tensor) -> bool:
         return False
     if not a.is_floating_point() or not a.numel():
         return torch.equal(a, b)
-    largest = float(b.nan_to_num(0.0, 0.0, 0.0).abs().max())
-    return torch.allclose(a, b, rtol=1e-6, atol=1e-6 * largest, equal_nan=True)
+    parts = [*zip(a.flatten().split(_PIECE), b.flatten().split(_PIECE), strict=True)]  # logits can be large
+    largest = max(float(y.nan_to_num(0.0, 0.0, 0.0).abs().max()) for _, y in parts)
+    return all(torch.allclose(x, y, rtol=1e-6, atol=1e-6 * largest, equal_nan=True) for x, y in parts)

@@ -44,7 +44,7 @@ def format_of(scheme: dict[str, Any]) -> str:
     return "pack-quantized" if scheme["type"] == "int" else "float-quantized"
 
 
-def stored(weight: QuantTensor, rows: Any) -> dict[str, Tensor]:
+def stored(weight: QuantTensor, rows: Any, wide_scales: bool) -> dict[str, Tensor]:
     """A layer's tensors, with its outputs in the order `rows`. Codes and zero points count from the lowest."""
     grid = weight.grid
 
@@ -53,7 +53,7 @@ def stored(weight: QuantTensor, rows: Any) -> dict[str, Tensor]:
         return (x if grid.block else x.reshape(-1, 1).expand(len(weight), 1))[rows]
 
     scale, steps = by_group(grid.scale), grid.steps(weight.value).cpu()[rows]
-    result = {"weight_scale": narrowest(scale)}
+    result = {"weight_scale": scale.clone() if wide_scales else narrowest(scale)}
     if grid.kind == "float":
         return result | {"weight": steps.to(torch.float8_e4m3fn)}
     lowest = -(2 ** (grid.bits - 1)) if grid.signed else 0

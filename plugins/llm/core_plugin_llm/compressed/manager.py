@@ -43,11 +43,18 @@ class CompressedTensorsManager(LanguageModelManager):
 
     def problems(self, model: Any) -> Iterator[Problem]:
         yield from super().problems(model)
+        first = None
         for name, x in tensors_of(model):
-            path = name.rpartition(".")[0]
-            if isinstance(x, QuantTensor) and is_table(model, path):
+            if not isinstance(x, QuantTensor):
+                continue
+            path, scheme = name.rpartition(".")[0], formats.scheme_of(x)
+            first = first or scheme
+            if is_table(model, path):
                 yield Problem(path, "this target keeps the embeddings and the head in float.", "Remove its quantizer.")
-            elif isinstance(x, QuantTensor) and formats.scheme_of(x) is None:
+            elif is_gpt2(model) and scheme not in (first, None):
+                remedy = "Give all layers one format, with a `group_size` that divides their inputs."
+                yield Problem(path, "transformers loads only one scheme for this architecture.", remedy)
+            elif scheme is None:
                 remedy = "Use `Int` of 4 or 8 bits, or `Float('e4m3fn')`, with groups that divide its inputs."
                 yield Problem(path, f"no scheme of compressed-tensors holds its {x.grid.name} weights.", remedy)
 
@@ -58,13 +65,14 @@ class CompressedTensorsManager(LanguageModelManager):
             layer, rows = name.rpartition(".")[0], _row_order(model, name)
             if isinstance(x, QuantTensor):
                 targets.setdefault(json.dumps(formats.scheme_of(x)), []).append(layer)
-                tensors |= {f"{layer}.{key}": part for key, part in formats.stored(x, rows).items()}
+                tensors |= {f"{layer}.{key}": part for key, part in formats.stored(x, rows, is_gpt2(model)).items()}
             elif name != "lm_head.weight" or not is_tied(model):
                 tensors[name] = formats.narrowest(x.cpu()[rows])
         config = _config(model)
         ignored = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and f"{name}.weight_scale" not in tensors]
         config.quantization_config = _description(targets, ignored)
-        if is_gpt2(model):  # its loader looks for a `weight` in each layer, so it must unpack them first
+        # Its loader looks for a `weight` in each layer, so they are unpacked first: by one scheme, in the scales' type.
+        if is_gpt2(model):
             config.quantization_config["dequantize"] = True
         config.save_pretrained(path)
         model.generation_config.to_json_file(path / "generation_config.json")
