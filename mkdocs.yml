@@ -19,6 +19,7 @@ nav:
   - Starting from a float model:
       - Quantizing a float model: quantize.md
       - Post-training quantization: ptq.md
+      - Language models: language-models.md
       - Tracing: tracing.md
   - Building and training:
       - Layers: layers.md
@@ -39,6 +40,7 @@ nav:
       - Layers and formats by target: layers-by-target.md
       - standard: targets/standard.md
       - int8: targets/int8.md
+      - tflite and tflite_micro: targets/tflite.md
       - finn: targets/finn.md
       - qonnx: targets/qonnx.md
       - hls4ml: targets/hls4ml.md

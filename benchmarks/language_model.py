@@ -14,10 +14,10 @@ from pathlib import Path
 import gguf
 import torch
 import transformers
+from core_plugin_llm import Q8_0
 from torch import Tensor, nn
 
 import core
-from core_plugin_llm import Q8_0
 from printing import cpu, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,7 +96,9 @@ def divergence(model: nn.Module, candidate: nn.Module, tokens: Tensor) -> str:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, required=True, help="WikiText-2: its start calibrates, and its end measures")
+    parser.add_argument(
+        "--text", type=Path, required=True, help="WikiText-2: its start calibrates, and its end measures"
+    )
     parser.add_argument("--output", type=Path, required=True, help="a folder for the files")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS, help="memory is right for the first alone")
     parser.add_argument("--peer-python", help="one that has llmcompressor")
@@ -121,9 +123,19 @@ def main() -> None:
             cost = ours(model, tokenizer, tokens, run, path)
         file, candidate = (path / "model.safetensors", load(path)) if path.is_dir() else (path, read_gguf(path))
         served = ["", ""] if path.is_dir() else in_llama_cpp(path, args.output / "measured.txt")
-        rows.append([run, f"{file.stat().st_size / 1e6:.1f}", *(divergence(model, candidate, x) for x in others), *served, cost])
+        rows.append(
+            [run, f"{file.stat().st_size / 1e6:.1f}", *(divergence(model, candidate, x) for x in others), *served, cost]
+        )
         print(*rows[-1], sep=" | ", flush=True)
-    header = ["File", "MB", "KL on WikiText", "On Python code", "Perplexity", "Tokens a second", "CPU time, added memory"]
+    header = [
+        "File",
+        "MB",
+        "KL on WikiText",
+        "On Python code",
+        "Perplexity",
+        "Tokens a second",
+        "CPU time, added memory",
+    ]
     print(f"\n{cpu()}\n\n{table(header, rows)}")
 
 

@@ -72,7 +72,9 @@ def main() -> None:
             "CNN": (trained(cnn(False), *train), pool),
             "Depthwise CNN": (trained(cnn(True), *train), pool),
         }
-        for (name, (model, x)), (label, (weight_bits, act_bits)) in itertools.product(networks.items(), FORMATS.items()):
+        for (name, (model, x)), (label, (weight_bits, act_bits)) in itertools.product(
+            networks.items(), FORMATS.items()
+        ):
             quantized = core.quantize(model.eval(), "standard", x[:1], weight_bits=weight_bits, act_bits=act_bits)
             new, wanted = x[-MEASURED:], model(x[-MEASURED:]).detach()
             for count in SAMPLES:
@@ -81,7 +83,9 @@ def main() -> None:
     rows = [[*key, *(f"{min(each[count]):+.1f}" for count in SAMPLES)] for key, each in gains.items()]
     print(f"The least gain over the seeds, in dB.\n\n{table(['Network', 'Format', *map(str, SAMPLES)], rows)}\n")
     runs = [[x for each in gains.values() for x in each[count]] for count in SAMPLES]
-    rows = [[name, *(f"{pick(x):+.1f}" for x in runs)] for name, pick in (("Least", min), ("Median", statistics.median))]
+    rows = [
+        [name, *(f"{pick(x):+.1f}" for x in runs)] for name, pick in (("Least", min), ("Median", statistics.median))
+    ]
     print(table(["Samples", *map(str, SAMPLES)], rows))
 
 

@@ -1,4 +1,4 @@
-"""How far `ptq.optimize` is above `calibrate` on three transformers, with 8-bit weights and static 8-bit activations."""
+"""How far `ptq.optimize` is above `calibrate` on three transformers, with 8-bit weights and static activations."""
 
 import argparse
 import copy

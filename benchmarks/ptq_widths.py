@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import attrs
 import timm
 import torch
 from torch import Tensor, nn
@@ -34,13 +35,16 @@ def depthwise(model: nn.Module, images: Tensor) -> Candidates:
         return core.quantize(model, "standard", images[:1], **options)
 
     narrow, wide = core.summary(built(weight_bits=4)), built(weight_bits=8)
+    eight_bits = core.targets()["standard"].recipe.weight_spec(8)
     sizes = {x.name: x.size_bits for x in narrow.layers}
     steps = sorted((x.size_bits - sizes[x.name], x.name) for x in core.summary(wide).layers if x.products)
     for megabytes in EXTRA_MB:
         room, overrides = megabytes * 8e6, dict[str, Int]()
         for cost, name in steps:
             if (room := room - cost) >= 0:
-                overrides[f"{name}.weight_quant"] = wide.get_submodule(name).weight_quant.spec
+                overrides[f"{name}.weight_quant"] = attrs.evolve(
+                    eight_bits, pair_limit=wide.get_submodule(name).weight_quant.form.pair_limit
+                )
         yield f"{megabytes} MB more, smallest first", built(weight_bits=4, overrides=overrides)
         allocated, budget = built(weight_bits=4), narrow.size_bits + megabytes * 8e6
         core.ptq.allocate_bits(allocated, images.split(BATCH), choices=[4, 8], max_size_bits=budget, progress=False)

@@ -39,7 +39,9 @@ def quantized(given: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     match = manager.export(model, path=given.output, **options).verification
     output, after = given.output.expanduser(), manager.measure(model, held_out)
     size = sum(each.stat().st_size for each in (output.iterdir() if output.is_dir() else [output]))
-    figures = [f"{name.capitalize()} on held-out text: {after[name]:.2f}, and {x:.2f} in float." for name, x in before.items()]
+    figures = [
+        f"{name.capitalize()} on held-out text: {after[name]:.2f}, and {x:.2f} in float." for name, x in before.items()
+    ]
     lines = [str(steps), str(match), f"Wrote {given.output}: {size / 1e6:.1f} MB.", *figures]
     fields = {"target": manager.name, "path": str(given.output), "bytes": size, "float": before, "quantized": after}
     return "\n".join(lines), fields

@@ -32,4 +32,4 @@ class QuantRescale(QuantIdentity):
     """Stands before a `cat`, so that a kernel can move its input onto the grid that the `cat` has."""
 
     def activate(self, x: Value) -> Value:
-        return exact(x).clone()  # a trace could not tell the same tensor from its input
+        return exact(x).clone()  # a trace could not tell the same tensor from its input  # type: ignore[no-any-return]

@@ -71,9 +71,9 @@ def has_own_quantizer(model: nn.Module, layer: WeightedLayer) -> bool:
 def _moments(feed: Feed, path: str, second: bool, thorough: bool) -> tuple[Moments, Grid | None, set[int]]:
     """With the grid of the layer's input, and the ranks that the input has."""
     layer, grid, ranks = feed.layers[path], None, set[int]()
-    counts = (count_of([feed.batches[index] for index in part]) for part in (feed.fit, feed.held))
+    to_learn, to_hold = (count_of([feed.batches[index] for index in part]) for part in (feed.fit, feed.held))
     effort = _WIDE_EFFORT if second and is_wide(layer.weight_quant) else _THOROUGH_EFFORT if thorough else 1
-    moments = Moments(layer, *counts, second=second, effort=effort)
+    moments = Moments(layer, to_learn, to_hold, second=second, effort=effort)
     to_fit = itertools.takewhile(lambda _: not moments.has_enough, feed.affordable())
     for index in itertools.chain(to_fit, itertools.takewhile(lambda _: moments.count, feed.held)):
         batch, is_held, count = feed.batches[index], index in feed.held, moments.count

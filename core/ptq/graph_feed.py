@@ -112,7 +112,9 @@ def _blocks_of(route: Route) -> dict[Block, range]:
     gaps = [range(b, a, -1) for a, b in itertools.pairwise(firsts.values())]
     ends = [*[min(gap, key=crossing.__getitem__) for gap in gaps], len(route.nodes) - 1]
     widths = [*[crossing[end] for end in ends[:-1]], 1]
-    has_large_head = any(notes(route.nodes[at]).layer.weight_layout.outputs > _CLASSES for at in [*firsts.values()][-1:])
+    has_large_head = any(
+        notes(route.nodes[at]).layer.weight_layout.outputs > _CLASSES for at in [*firsts.values()][-1:]
+    )
     blocks, first, start = {}, 0, 0
     while first < len(paths):
         limit = len(paths) - (has_large_head and first < len(paths) - 1)

@@ -63,7 +63,7 @@ class _Codes:
     def _steps(self) -> Tensor:
         grid, latent = self._grid, self.latent.detach()
         steps = latent.round() if grid.is_uniform else grid.steps(latent * grid.scale)
-        return steps.clamp_min_(self._lowest).clamp_max_(self._highest)
+        return steps.clamp_min_(self._lowest).clamp_max_(self._highest)  # type: ignore[no-any-return]
 
     def write(self) -> None:
         layer, gain = self._layer, self.log_gain.detach().exp()

@@ -58,7 +58,9 @@ def optimize(
     require(is_time, "optimize", "time_budget", time_budget, "a positive number of seconds")
     model, rule = in_one_process(model), checked_rule(scale, "optimize")
     with _working_on(model, batches, cache_bytes) as (kept, rest, count):
-        options = Options(rule=rule, is_high=effort == "high", time_budget=time_budget, cache_bytes=cache_bytes, progress=progress)
+        options = Options(
+            rule=rule, is_high=effort == "high", time_budget=time_budget, cache_bytes=cache_bytes, progress=progress
+        )
         result = run_steps(model, kept, rest, count, options)
         warn_of_losses(model, kept)
     return result

@@ -46,7 +46,9 @@ def reconstruct(feed: Feed, deadline: float, gptq_seconds: float, progress: bool
             release_memory()
 
 
-def _improve(feed: Feed, block: Block, passed: set[Quantizer], share_ends: float, deadline: float, refits: bool) -> None:
+def _improve(
+    feed: Feed, block: Block, passed: set[Quantizer], share_ends: float, deadline: float, refits: bool
+) -> None:
     if size_of(feed.outputs(feed.held[0], in_float=True)) * len(feed.held) > max(feed.cache_bytes // 2, _ALWAYS_FITS):
         return  # such as a language model's logits
     held = {index: feed.outputs(index, in_float=True) for index in feed.held}

@@ -22,6 +22,10 @@ from core.quant import Quantizer, distributed
 _HEADER = ("Name", "SQNR (dB)", "Share of the noise")
 
 
+def _worst_first(sqnrs: Mapping[str, float]) -> Mapping[str, float]:
+    return dict(sorted(sqnrs.items(), key=lambda item: item[1]))
+
+
 @attrs.frozen(repr=False, eq=False)
 class Sensitivity(Mapping[str, float]):
     """From names to the SQNR, in dB, that the model's outputs have with all else in float. The worst comes first.
@@ -34,7 +38,7 @@ class Sensitivity(Mapping[str, float]):
             so no figure here includes what their rounding cost.
     """
 
-    _sqnrs: Mapping[str, float] = attrs.field(converter=lambda x: dict(sorted(x.items(), key=lambda item: item[1])))
+    _sqnrs: Mapping[str, float] = attrs.field(converter=_worst_first)
     sqnr: float
     already_rounded: tuple[str, ...]
 

@@ -55,14 +55,14 @@ class _Seen:
             self.tokens.append(rows[torch.randint(len(rows), (self._per_batch,), generator=generator, device="cpu")])
 
     def peaks(self, symmetric: bool) -> Tensor:
-        """What each channel may reach, on each side of zero. Any may do what one did in a single sample, as after GELU."""
+        """What each channel may reach on each side. Any may do what one did in a single sample, as after GELU."""
         first, second = (self._peaks.amax(0, keepdim=True) if symmetric else self._peaks).unbind(1)
         surprise = (first - 2 * second).amax(1, keepdim=True)
-        return first.hypot(surprise.maximum(_PEAK_FLOOR * first.median(1, keepdim=True).values))
+        return first.hypot(surprise.maximum(_PEAK_FLOOR * first.median(1, keepdim=True).values))  # type: ignore[no-any-return]
 
     @property
     def variance(self) -> Tensor:
-        return (self.squares / self.count - 0.99 * (self.sums / self.count).square()).clamp(min=0)
+        return (self.squares / self.count - 0.99 * (self.sums / self.count).square()).clamp(min=0)  # type: ignore[no-any-return]
 
 
 def smooth(

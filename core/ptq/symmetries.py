@@ -132,10 +132,10 @@ def _charges(
 
     def note(layer: Any, args: Any, kwargs: Any, result: Any) -> Tensor:
         x, y = exact((*args, *kwargs.values())[0]).detach(), exact(result) + start
-        calls.setdefault(layer, []).append(x)  # type: ignore[arg-type]
+        calls.setdefault(layer, []).append(x)
         if y.requires_grad:
             y.register_hook(functools.partial(note_gradient, layer, x))
-        return y.clone() if isinstance(result, Tensor) else type(result)(y.clone(), result.grid)
+        return y.clone() if isinstance(result, Tensor) else type(result)(y.clone(), result.grid)  # type: ignore[no-any-return]
 
     start = torch.zeros((), requires_grad=True)
     small = {x: module for module in others for x in _scaling(module)}

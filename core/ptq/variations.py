@@ -17,7 +17,9 @@ _ENOUGH_SAMPLES, _MOST_VARIATIONS = 2048, 3
 
 def variations_for(inputs: Inputs, samples: int) -> int:
     """How many to make of each batch, if there are so many samples in all."""
-    is_image = len(inputs.tensors) == 1 and inputs.tensors[0].is_floating_point() and inputs.tensors[0].dim() == _IMAGE_RANK
+    is_image = (
+        len(inputs.tensors) == 1 and inputs.tensors[0].is_floating_point() and inputs.tensors[0].dim() == _IMAGE_RANK
+    )
     return max(min(_ENOUGH_SAMPLES // samples - 1, _MOST_VARIATIONS), 0) if is_image else 0
 
 

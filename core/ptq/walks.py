@@ -57,7 +57,7 @@ class Route:
                     raise TraceError("a second run differs from the recorded one.", layer=type(model).__name__)
         # A walk would otherwise keep every layer's part of a cache of keys and values.
         (output,) = self.graph.find_nodes(op="output")
-        output.args = ([node for node, flag in zip(output.args[0], is_state, strict=True) if not flag],)  # type: ignore[arg-type]
+        output.args = ([node for node, flag in zip(output.args[0], is_state, strict=True) if not flag],)
 
 
 class Walk(Execution):

@@ -103,7 +103,7 @@ class _Problem:
         patches = patches[:, :: max(patches.shape[1] // _PROBES, 1)]
 
         def noise(factor: Tensor) -> Tensor:
-            return torch.linalg.solve_triangular(factor, patches, upper=True, left=False).square().mean(1)
+            return torch.linalg.solve_triangular(factor, patches, upper=True, left=False).square().mean(1)  # type: ignore[no-any-return]
 
         def total(noises: Tensor, factor: Tensor) -> Tensor:
             return (noises * factor.diagonal(dim1=1, dim2=2).square()).sum()
@@ -284,7 +284,7 @@ def _blocks(target: Tensor) -> list[slice]:
 
 def _rows(block: slice, *tensors: Tensor) -> Iterator[Any]:
     """From the block's last input: its place, and its row of each tensor. One `split` is far quicker than indexing."""
-    return reversed([*zip(range(block.start, block.stop), *(x.split(1, 1) for x in tensors), strict=True)])
+    return reversed([*zip(range(block.start, block.stop), *(x.split(1, 1) for x in tensors), strict=True)])  # type: ignore[no-any-return]
 
 
 def cost(result: Tensor, target: Tensor, matrix: Tensor) -> Tensor:

@@ -103,7 +103,9 @@ class Format:
         """The unrounded scale and zero point whose range holds `low`, `high` and zero. An empty range gives scale 0."""
         low, high = low.clamp(max=0), high.clamp(min=0)
         if self.signed_scale:
-            usual, mirrored = (torch.maximum(a / self.highest, b / self.lowest) for a, b in ((high, low), (-low, -high)))
+            usual, mirrored = (
+                torch.maximum(a / self.highest, b / self.lowest) for a, b in ((high, low), (-low, -high))
+            )
             return torch.minimum(usual, mirrored), -(mirrored < usual).to(usual.dtype)
         if not self.symmetric:
             steps = float(self.max_code - self.min_code)

@@ -1,6 +1,7 @@
 """The search for the scale with the least squared error."""
 
 import itertools
+
 import torch
 from torch import Tensor
 

@@ -51,8 +51,8 @@ class Recipe:
             and all readers of a quantized tensor get the quantized values.
         quantize_all: Whether every tensor is quantized, the model's inputs and outputs too, as for a file of integer
             operators alone. It takes the place of the other options on where quantizers go. Every function becomes a
-            quantized layer, a batch norm that cannot be folded a `QuantScaleBias`, and the inputs of `cat` share a grid.
-            A layer from `replace` keeps the `act_quant` that it has.
+            quantized layer, a batch norm that cannot be folded a `QuantScaleBias`, and the inputs of `cat` share a
+            grid. A layer from `replace` keeps the `act_quant` that it has.
         channel_gains: Whether `ptq` may multiply a linear layer's float input by a constant for each feature, where
             no layer before can take those factors. The target must then run that product.
         run_time_input: Where there are no calibrated activations, gives the spec for a layer's input, or None. It gets

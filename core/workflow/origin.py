@@ -66,7 +66,7 @@ class Origin(Widths):
         layer: Any = model.get_submodule(path)
         now = layer.weight_quant
         usual = self._usual(layer, now.form.bits).build(layer._role("weight_quant"))
-        is_usual = (usual.form, usual.rule) == (now.form, now.rule)  # type: ignore[attr-defined]
+        is_usual = (usual.form, usual.rule) == (now.form, now.rule)
         return self._usual(layer, bits) if is_usual else super().spec(model, path, bits)
 
     def _usual(self, layer: Any, bits: int) -> Spec:

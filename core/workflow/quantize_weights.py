@@ -37,11 +37,10 @@ def quantize_weights(
         manager.adapt(result)
         shared: dict[int, Quant] = {}
         for path, layer in layers.items():
-            key, quant = id(layer.weight), embedding if id(layer.weight) in tables else weight
-            if (choice := choices.get(key, quant)) is None and key in choices:
-                quant = None
-            else:
-                quant = manager.spec_for(result, path, choice) if isinstance(choice, Spec | None) else choice
+            key = id(layer.weight)
+            quant: Quant = choices.get(key, embedding if key in tables else weight)
+            if isinstance(quant, Spec) or key not in choices:
+                quant = manager.spec_for(result, path, quant if isinstance(quant, Spec) else None)
             assign((layer, "weight_quant"), f"{path}.weight_quant", shared.get(key, quant), is_unsigned=False)
             if isinstance(quantizer := layer.weight_quant, TrackingQuantizer) and not quantizer.has_scale:
                 quantizer.start_from(*quantizer.fit_to(layer.weight))  # or else each call would search

@@ -10,9 +10,12 @@ RELEASES = sorted(Path(__file__).parent.glob("stored/v*/signatures.json"))
 
 
 def still_accepts(now, before):
-    """Parameters may be added with a default, but not ahead of a positional one."""
+    """Parameters may be added with a default, but not ahead of a positional one. A required one may gain a default."""
     if before is None:
         return True
+    now = [
+        each if each in before or each.partition("=")[0] not in before else each.partition("=")[0] for each in now or []
+    ]
     positional = [[each for each in side if each.startswith("POSITIONAL")] for side in (now or [], before)]
     added = set(now or []) - set(before)
     is_kept = set(before) <= set(now or []) and positional[0][: len(positional[1])] == positional[1]
@@ -33,6 +36,7 @@ def test_every_released_name_keeps_its_parameters(path):
         (["POSITIONAL_OR_KEYWORD a", "KEYWORD_ONLY b=1", "KEYWORD_ONLY c"], False),
         (["POSITIONAL_OR_KEYWORD a", "KEYWORD_ONLY b=2"], False),
         (["POSITIONAL_OR_KEYWORD c=2", "POSITIONAL_OR_KEYWORD a", "KEYWORD_ONLY b=1"], False),
+        (["POSITIONAL_OR_KEYWORD a=None", "KEYWORD_ONLY b=1"], True),
         (None, False),
     ],
 )

@@ -13,7 +13,17 @@ import safetensors.torch
 import torch
 from fingerprints import fingerprint
 from float_networks import Clips, Mobile
-from stored import EXPORTS, TARGETS, Reader, decoder, network, quantized, residual_for, with_quantized_layers
+from stored import (
+    EXPORTS,
+    TARGETS,
+    Reader,
+    decoder,
+    network,
+    quantized,
+    residual_for,
+    small_language_model,
+    with_quantized_layers,
+)
 
 import core
 from core.backend.handler import handled_by
@@ -179,3 +189,18 @@ def test_a_pickled_model_keeps_its_targets_arithmetic(folder):
     saved = torch.load(folder / "with_arithmetic.pt", weights_only=False)
     assert torch.equal(saved["model"](saved["input"]), saved["output"])
     assert core.export(saved["model"], "standard").verification.exact
+
+
+@each_version
+@pytest.mark.parametrize("target", ["standard", "tflite", "tflite_micro"])
+def test_gains_and_the_kernels_of_tflite_still_open(folder, target):
+    saved = torch.load(folder / "later_targets.pt", weights_only=False)[target]
+    torch.testing.assert_close(saved["model"](saved["input"]), saved["output"])
+    assert core.check(saved["model"], target, saved["input"], rehearse=False).ok
+
+
+@each_version
+def test_a_language_models_checkpoint_still_loads(folder):
+    saved, model = torch.load(folder / "llm.pt"), small_language_model()
+    model.load_state_dict(saved["state"])
+    torch.testing.assert_close(model(saved["input"]).logits, saved["output"])

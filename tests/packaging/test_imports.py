@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-PLUGINS = [f"core_plugin_{name}" for name in ("dpuv1", "dpuv2", "finn", "pyxir", "qonnx", "standard", "tflite")]
+PLUGINS = [f"core_plugin_{name}" for name in ("dpuv1", "dpuv2", "finn", "llm", "pyxir", "qonnx", "standard", "tflite")]
 PUBLIC = [
     "core",
     "core.backend",

@@ -9,14 +9,35 @@ import torch
 import transformers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
-WORDS = "the harbour ferry left until we paid for two rooms where are you going she asked light travels 2021 12".split()
+WORDS = "the harbour ferry left until we paid for two rooms where are you going she asked light travels 2021 12"
+    "the",
+    "harbour",
+    "ferry",
+    "left",
+    "until",
+    "we",
+    "paid",
+    "for",
+    "two",
+    "rooms",
+    "where",
+    "are",
+    "you",
+    "going",
+    "she",
+    "asked",
+    "light",
+    "travels",
+    "2021",
+    "12",
+]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 SIZE = 384
 
 
 def text(words=3000):
     rng = random.Random(0)
-    return "".join(rng.choice(WORDS) + rng.choice("    .\n") for _ in range(words))
+    return "".join(rng.choice(WORDS.split()) + rng.choice("    .\n") for _ in range(words))
 
 
 @functools.cache

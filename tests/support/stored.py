@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import mobile_networks
 import safetensors.torch
+import token_networks
 import torch
 import torch.nn.functional as F
 from fingerprints import fingerprint
@@ -175,6 +177,35 @@ def write_with_arithmetic(folder):
     torch.save({"model": model, "input": x, "output": model(x).detach()}, folder / "with_arithmetic.pt")
 
 
+def write_later_targets(folder):
+    """An equalized transformer, models for TFLite, and the checkpoint of one for GGUF."""
+    torch.manual_seed(0)
+    network, shape = mobile_networks.mobilenet_v3()
+    sources = {
+        "standard": (token_networks.Transformer(norm_first=False, depth=1), token_networks.sentences(4)),
+        "tflite": (network, torch.randn(2, *shape)),
+        "tflite_micro": (nn.Sequential(nn.Conv1d(2, 4, 3), nn.Upsample(9, mode="linear")).eval(), torch.randn(2, 2, 7)),
+    }
+    saved = {}
+    for target, (original, x) in sources.items():
+        model = core.quantize(original, target, x)
+        core.ptq.equalize(model, [x], progress=False)
+        core.calibrate(model, [x], progress=False)
+        saved[target] = {"model": model, "input": x, "output": model(x).detach()}
+    torch.save(saved, folder / "later_targets.pt")
+    model, x = small_language_model(), torch.randint(32, (2, 6))
+    torch.save({"state": model.state_dict(), "input": x, "output": model(x).logits.detach()}, folder / "llm.pt")
+
+
+def small_language_model():
+    from language_models import language_model
+
+    from core_plugin_llm import Q4_1
+
+    original = language_model("llama", vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    return core.quantize(original, "gguf", weight_bits=4, overrides={"*.up_proj.weight_quant": Q4_1})
+
+
 class Reader(nn.Module):
     """Minifloats, groups, dynamic scales, accumulator limits and the layers for sequences. Do not change it."""
 
@@ -216,7 +247,8 @@ def write_pickled_names(folder):
         *("core.tensor.grid", "core.tensor.quant_tensor", "core.function.autograd_ste_ops", "core.workflow.bit_loss"),
         *("core.graph.module", "core.graph.runtime", "core.graph.scripted", "core.backend.onnx.debug"),
         *("core.quant.recipe", "core_plugin_pyxir.constraints", "core_plugin_pyxir.layers"),
-        "core_plugin_standard.arithmetic",
+        *("core_plugin_standard.arithmetic", "core_plugin_tflite.arithmetic"),
+        *("core.workflow.origin", "core.workflow.quantize_weights"),
         *("core_plugin_qonnx.importer.model", "core_plugin_qonnx.importer.modules"),
     ]
     names = ["core.graph.module:_blank", "core.quant.state:check_checkpoint", "core.graph.revisions:follow_checkpoint"]
@@ -256,6 +288,7 @@ def write(folder):
     write_imported(folder)
     write_with_arithmetic(folder)
     write_reader(folder)
+    write_later_targets(folder)
     write_pickled_names(folder)
     write_handled_layers(folder)
 

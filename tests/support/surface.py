@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-PLUGINS = [f"core_plugin_{name}" for name in ("dpuv1", "dpuv2", "finn", "pyxir", "qonnx", "standard")]
+PLUGINS = [f"core_plugin_{name}" for name in ("dpuv1", "dpuv2", "finn", "llm", "pyxir", "qonnx", "standard", "tflite")]
 
 
 def public_names():

@@ -15,7 +15,7 @@ from core.tensor.nesting import leaves
 
 
 class FullPlacement(Placement):
-    """For a recipe with `quantize_all`. Each result is rounded once: after its ReLU, and by a `cat` that alone reads it."""
+    """For a recipe with `quantize_all`. A result is rounded once: after its ReLU, or by the `cat` that reads it."""
 
     _clamps = nn.ReLU, nn.Hardtanh
 

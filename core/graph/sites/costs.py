@@ -83,9 +83,16 @@ def costs_without_a_trace(model: nn.Module) -> tuple[tuple[LayerSummary, ...], i
     for path, layer in model.named_modules():
         if isinstance(layer, WeightedLayer | QuantEmbedding) and layer.weight_quant is not None:
             key, weight = id(parameter_of(layer, "weight")), layer.quant_weight()
-            is_new, products = uncounted.get(key, 0) >= weight.numel(), weight.numel() * isinstance(layer, WeightedLayer)
+            is_new, products = (
+                uncounted.get(key, 0) >= weight.numel(),
+                weight.numel() * isinstance(layer, WeightedLayer),
+            )
             uncounted[key] = uncounted.get(key, 0) - is_new * weight.numel()
-            formats = {"input": "float32" if products else "int64", "weight": describe(weight.grid), "output": "float32"}
+            formats: Any = {
+                "input": "float32" if products else "int64",
+                "weight": describe(weight.grid),
+                "output": "float32",
+            }
             size, operations = is_new * stored_bits(layer, "weight", weight), products * FLOAT_BITS * weight.grid.bits
             costs: Any = {"size_bits": size, "products": products, "bit_operations": operations}
             rows.append(LayerSummary(name=path, type=type(layer).__name__, accumulator_bits=None, **formats, **costs))

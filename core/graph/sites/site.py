@@ -242,6 +242,8 @@ def _selects(node: fx.Node, source: fx.Node, values: Values) -> bool:
     layer = notes(node).layer
     if isinstance(layer.module if isinstance(layer, QuantActivation) else layer, nn.Hardtanh | nn.ReLU | nn.Identity):
         return True
-    if layer is not None and (isinstance(layer, ActivationLayer | QuantResample) or any(True for _ in layer.parameters())):
+    if layer is not None and (
+        isinstance(layer, ActivationLayer | QuantResample) or any(True for _ in layer.parameters())
+    ):
         return False
     return hands_on_grid(lambda x: evaluate(node, values | {source: x}), values[source])

@@ -27,7 +27,9 @@ def require_listed(names: list[str] | None) -> None:
 
 
 def unknown_family(name: str) -> UnsupportedError:
-    remedy = f"Pass one of transformers' {', '.join(_CLASSES)}. Merge any adapter first. `quantize_layers` takes others."
+    remedy = (
+        f"Pass one of transformers' {', '.join(_CLASSES)}. Merge any adapter first. `quantize_layers` takes others."
+    )
     return UnsupportedError("this target does not know the architecture.", remedy, name)
 
 
@@ -55,7 +57,7 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor | QuantTensor]]:
         if "_quant" not in path:
             for name, x in layer.named_parameters(recurse=False):
                 is_quantized = name == "weight" and getattr(layer, "weight_quant", None) is not None
-                yield f"{path}.{name}", layer.quant_weight() if is_quantized else x.detach()  # type: ignore[operator]
+                yield f"{path}.{name}", layer.quant_weight() if is_quantized else x.detach()
 
 
 def values_of(x: Tensor | QuantTensor) -> Tensor:
@@ -73,6 +75,8 @@ def structure_problems(model: Any, target: str) -> Iterator[Problem]:
         if slots:
             yield Problem(path, f"it has an `{slots[0]}`, but the file holds weights alone.", "Set that to None.")
         elif is_foreign and "_quant" not in path and not isinstance(layer, QuantLinear | QuantEmbedding):
-            yield Problem(path, f"the consumer has no {type(layer).__name__}.", "Merge it into the weights, or remove it.")
+            yield Problem(
+                path, f"the consumer has no {type(layer).__name__}.", "Merge it into the weights, or remove it."
+            )
         elif type(layer).__name__ == "Conv1D":
             yield Problem(path, "it holds its weight transposed.", remedy)

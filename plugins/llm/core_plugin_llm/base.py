@@ -13,7 +13,9 @@ from core_plugin_llm import loading
 from core_plugin_llm.architectures import require_family, structure_problems, tensors_of, values_of
 from core_plugin_llm.rotation import rotate_values
 
-REPORT_IT = "If the model has changed since the export, export it again. Otherwise report it to the makers of the target."
+REPORT_IT = (
+    "If the model has changed since the export, export it again. Otherwise report it to the makers of the target."
+)
 _FLOAT_NOISE = 1e-3
 Calls = Iterable[Mapping[str, Any]]
 
@@ -61,7 +63,9 @@ class LanguageModelManager(WeightsManager):
 
 def warn_of_wider_format(path: str, inputs: int, size: int, wider: str) -> None:
     cause = f"groups of {size} do not divide its {inputs} inputs, so it gets {wider}."
-    warn(cause, "That is as accurate, and only larger. Set its `weight_quant` in `overrides` to choose otherwise.", path)
+    warn(
+        cause, "That is as accurate, and only larger. Set its `weight_quant` in `overrides` to choose otherwise.", path
+    )
 
 
 def tensor_names(model: nn.Module) -> list[str]:

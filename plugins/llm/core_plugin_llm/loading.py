@@ -27,12 +27,19 @@ def job(source: str, text: str, samples: int, length: int) -> Job:
     batches = [{"input_ids": row[None]} for row in rows if len(row) == length]
     if len(batches) < _LEAST_SAMPLES or length < 2:
         cause = f"the text has {len(tokens)} tokens, which make {len(batches)} samples of {length}."
-        raise ConfigError(cause, f"Pass a text of about {(samples + _HELD_OUT) * max(length, 2)} tokens, or another `--length`.")
+        raise ConfigError(
+            cause, f"Pass a text of about {(samples + _HELD_OUT) * max(length, 2)} tokens, or another `--length`."
+        )
     held = max(min(_HELD_OUT, len(batches) // 5), 1)
     rest = batches[:-held]
     calibration = [rest[at * len(rest) // count] for count in [min(samples, len(rest))] for at in range(count)]
     model = _loaded(transformers.AutoModelForCausalLM, source, dtype=torch.float32)
-    return Job(model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), calibration, batches[-held:], {"tokenizer": tokenizer})
+    return Job(
+        model.to("cuda" if torch.cuda.is_available() else "cpu").eval(),
+        calibration,
+        batches[-held:],
+        {"tokenizer": tokenizer},
+    )
 
 
 def leading_tokens(tokenizer: Any) -> list[int]:
@@ -45,5 +52,7 @@ def _loaded(kind: Any, source: str, **options: Any) -> Any:
     try:
         return kind.from_pretrained(source, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        remedy = "Pass a name on the hub, such as HuggingFaceTB/SmolLM2-135M-Instruct, or the folder with `config.json`."
+        remedy = (
+            "Pass a name on the hub, such as HuggingFaceTB/SmolLM2-135M-Instruct, or the folder with `config.json`."
+        )
         raise ConfigError(f"it cannot be loaded: {str(error).strip().splitlines()[0]}", remedy, source) from error

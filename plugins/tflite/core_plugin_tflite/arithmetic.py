@@ -53,7 +53,9 @@ class TFLiteArithmetic(Arithmetic):
         operand, form = Operand.of(x), Int8.of(output)
         if (dims := operations.mean_dims(operation, x.shape)) is not None:
             steps = self._mean(operand, dims, form)
-            return steps if isinstance(operation, nn.Module) else steps.view(operations.result_shape(operation, x.shape))
+            return (
+                steps if isinstance(operation, nn.Module) else steps.view(operations.result_shape(operation, x.shape))
+            )
         if isinstance(operation, (*AVERAGE_POOLS, nn.Upsample)):
             return self._moved(Operand(self._resampled(operation, operand), operand.form), form)
         if isinstance(operation, _TABLES):
@@ -98,7 +100,7 @@ class TFLiteArithmetic(Arithmetic):
     def _bounded(self, operation: Any, x: Operand) -> Operand:
         """These have a grid of their own."""
         form = fixed_form(operation)
-        steps = self._softmax(x, operation.dim) if isinstance(operation, nn.Softmax) else self._table(operation, x)
+        steps = self._softmax(x, operation.dim or 0) if isinstance(operation, nn.Softmax) else self._table(operation, x)
         return Operand(form.clamp(steps.long()), form)
 
     def _moved(self, x: Operand, output: Int8) -> Tensor:
@@ -120,7 +122,9 @@ class TFLiteArithmetic(Arithmetic):
     def _prelu(self, x: Operand, slopes: Operand, output: Int8) -> Tensor:
         positive, negative = x.form.scale / output.scale, x.form.scale * slopes.form.scale / output.scale
         return torch.where(
-            x.steps >= 0, fixed_point.rescaled(x.steps, positive), fixed_point.rescaled(x.steps * slopes.steps, negative)
+            x.steps >= 0,
+            fixed_point.rescaled(x.steps, positive),
+            fixed_point.rescaled(x.steps * slopes.steps, negative),
         )
 
     def _table(self, operation: nn.Module, x: Operand) -> Tensor:
@@ -209,7 +213,9 @@ class _Undelegated(Arithmetic):
     """XNNPACK takes no convolution with int4 weights."""
 
     def requantize(self, sums: Tensor, input_scale: Tensor, weight_scale: Tensor, output: Grid) -> Tensor:
-        return fixed_point.rescaled_with_ties_up(sums, input_scale.double() * weight_scale.double() / output.scale.reshape(()))
+        return fixed_point.rescaled_with_ties_up(
+            sums, input_scale.double() * weight_scale.double() / output.scale.reshape(())
+        )
 
 
 def fixed_form(operation: nn.Module) -> Int8:

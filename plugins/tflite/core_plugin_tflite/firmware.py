@@ -54,7 +54,9 @@ def write_c_array(artifact: Artifact, folder: str | os.PathLike[str], name: str 
         name: An identifier in C.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
-        raise ConfigError(f"{name!r} is no identifier in C.", "Use letters, digits and `_`, with a letter first.", "name")
+        raise ConfigError(
+            f"{name!r} is no identifier in C.", "Use letters, digits and `_`, with a letter first.", "name"
+        )
     needs, upper = requirements(artifact), name.upper()
     calls = " && \\\n   ".join(f"(resolver).{method}() == kTfLiteOk" for method in needs.operators)
     header = _HEADER.format(name=name, upper=upper, needs=needs, count=len(needs.operators), calls=calls)

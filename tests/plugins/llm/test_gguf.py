@@ -150,4 +150,6 @@ def test_refusals(build, options, words):
 
 def test_a_tokenizer_of_another_kind_is_refused():
     other = transformers.BertTokenizer({"[UNK]": 0, "a": 1})
-    assert "WordPiece" in str(core.check(core.quantize(language_model("llama"), "gguf"), "gguf", tokenizer=other).problems)
+    assert "WordPiece" in str(
+        core.check(core.quantize(language_model("llama"), "gguf"), "gguf", tokenizer=other).problems
+    )

@@ -42,7 +42,8 @@ def test_a_text_from_windows_gives_the_same_file_within_a_budget(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [(text().encode("utf-16"), "not text in UTF-8"), (b"a few words", "0 samples"), (b"", "0 tokens")]
+    ("content", "words"),
+    [(text().encode("utf-16"), "not text in UTF-8"), (b"a few words", "0 samples"), (b"", "0 tokens")],
 )
 def test_bad_texts(run, tmp_path, content, words):
     (tmp_path / "text.txt").write_bytes(content)

@@ -111,7 +111,8 @@ def test_the_signature_has_the_models_names_and_channels_last():
     runner = Interpreter(model_content=artifact.model).get_signature_runner("serving_default")
     details = runner.get_input_details() | runner.get_output_details()
     shapes = {name: each["shape"].tolist() for name, each in details.items()}
-    assert shapes == {"image": [1, 6, 7, 3], "extra": [1, 4], "scores": [1, 5]} | dict.fromkeys(("features", "again"), [1, 4, 5, 5])  # noqa: RUF024
+    features = [1, 4, 5, 5]
+    assert shapes == {"image": [1, 6, 7, 3], "extra": [1, 4], "scores": [1, 5], "features": features, "again": features}
     assert {each["dtype"] for each in details.values()} == {np.int8}
     assert parsed(artifact.model).subgraphs[0].operators[0].builtinOptions.fusedActivationFunction == 1
     torch.testing.assert_close(artifact.run(*x), model(*x), rtol=0, atol=0)
@@ -195,7 +196,9 @@ def test_the_arena_is_enough_and_a_smaller_one_is_refused():
     with pytest.raises(RuntimeError):
         interpreter_for(artifact.model, "tflite_micro", needs.arena_bytes - 32)
     assert {"AddConv2D", "AddDepthwiseConv2D", "AddFullyConnected", "AddMean", "AddSoftmax"} <= set(needs.operators)
-    assert f"needs {needs.arena_bytes} bytes" in str(core.check(model, "tflite_micro", x[:1], arena_bytes=2000).problems)
+    assert f"needs {needs.arena_bytes} bytes" in str(
+        core.check(model, "tflite_micro", x[:1], arena_bytes=2000).problems
+    )
 
 
 def test_the_c_array_compiles_and_holds_the_file(tmp_path):

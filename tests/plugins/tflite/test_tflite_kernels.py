@@ -103,4 +103,6 @@ def test_bilinear_resizing(target, align_corners):
         spec, scale, zero_point = grid(rng, 0.002, 0.5)
         before, after = ((rng.randint(1, 20), rng.randint(2, 40)) for _ in range(2))
         resize = qnn.QuantUpsample(after, mode="bilinear", align_corners=align_corners, output_quant=spec)
-        assert_exact(nn.Sequential(entry(spec), resize), target, (torch.randint(256, (1, 19, *before)) - zero_point) * scale)
+        assert_exact(
+            nn.Sequential(entry(spec), resize), target, (torch.randint(256, (1, 19, *before)) - zero_point) * scale
+        )

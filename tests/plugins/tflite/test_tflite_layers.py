@@ -25,7 +25,10 @@ WEIGHTED = {
     "transposed with groups": (lambda: nn.ConvTranspose2d(4, 6, 3, 3, 0, 2, groups=2, dilation=2), IMAGE),
     "transposed 1d": (lambda: nn.ConvTranspose1d(4, 6, 1, 2), SEQUENCE),
     "batch norm": (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1)), IMAGE),
-    "decoder": (lambda: nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Unflatten(1, (4, 2, 3)), nn.Conv2d(4, 4, 2)), (8,)),
+    "decoder": (
+        lambda: nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Unflatten(1, (4, 2, 3)), nn.Conv2d(4, 4, 2)),
+        (8,),
+    ),
 }
 FUNCTIONS = {
     "gate": lambda x: x * F.hardsigmoid(x.mean((2, 3), keepdim=True)).expand_as(x),

@@ -15,7 +15,7 @@ _GROUP_SIZES = (128, 64, 32)
 
 
 def nearest_format(spec: Any, path: str, inputs: int) -> Any:
-    """For an `Int` of 4 or 8 bits. Its scales are bfloat16, so that they are the same in whichever type it is served."""
+    """For an `Int` of 4 or 8 bits. Its scales are bfloat16, so that they stay the same in any type that serves it."""
     if not isinstance(spec, Int) or spec.bits not in (4, 8) or attrs.evolve(spec, scale_type=None) != spec:
         return spec
     if spec.signed_scale or spec.power_of_two or spec.pair_limit or spec.accumulator_bits:

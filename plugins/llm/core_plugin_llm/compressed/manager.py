@@ -69,7 +69,11 @@ class CompressedTensorsManager(LanguageModelManager):
             elif name != "lm_head.weight" or not is_tied(model):
                 tensors[name] = formats.narrowest(x.cpu()[rows])
         config = _config(model)
-        ignored = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and f"{name}.weight_scale" not in tensors]
+        ignored = [
+            name
+            for name, x in model.named_modules()
+            if isinstance(x, nn.Linear) and f"{name}.weight_scale" not in tensors
+        ]
         config.quantization_config = _description(targets, ignored)
         # Its loader looks for a `weight` in each layer, so they are unpacked first: by one scheme, in the scales' type.
         if is_gpt2(model):
@@ -110,8 +114,8 @@ def _config(model: Any) -> Any:
     if not is_gpt2(model):
         return type(model.config).from_dict(settings | {"architectures": [type(model).__name__]})
     known = transformers.GPTBigCodeConfig().to_dict().keys() - {"model_type"} | {"dtype"}
-    settings = {name: value for name, value in settings.items() if name in known}
-    return transformers.GPTBigCodeConfig(**settings | {"architectures": ["GPTBigCodeForCausalLM"], "multi_query": False})
+    settings |= {"architectures": ["GPTBigCodeForCausalLM"], "multi_query": False}
+    return transformers.GPTBigCodeConfig(**{name: value for name, value in settings.items() if name in known})
 
 
 def _row_order(model: Any, name: str) -> Any:

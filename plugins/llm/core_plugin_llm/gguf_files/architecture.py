@@ -74,7 +74,10 @@ def further_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
     """Llama 3's scaling is a divisor for each frequency."""
     if not is_gpt2(model) and model.config.rope_parameters.get("rope_type") == "llama3":
         size, scaled = head_size(model.config), type(model.base_model.rotary_emb)(model.config).inv_freq
-        yield "rope_freqs.weight", model.config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size) / scaled
+        yield (
+            "rope_freqs.weight",
+            model.config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size) / scaled,
+        )
 
 
 def tensor_names(config: Any) -> Any:

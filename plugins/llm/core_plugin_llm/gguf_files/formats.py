@@ -17,7 +17,7 @@ Q4_1 = Int(4, symmetric=False, scale=Learned(), **_STORED)
 Q5_0 = Int(5, signed_scale=True, scale=Learned(), **_STORED)
 Q8_0 = Int(8, **_STORED)
 MXFP4 = MX("e2m1")
-_BY_OPTIONS = {(4, True): Q4_0, (4, False): Q4_1, (5, True): Q5_0, (8, True): Q8_0}
+_BY_OPTIONS: dict[Any, Int] = {(4, True): Q4_0, (4, False): Q4_1, (5, True): Q5_0, (8, True): Q8_0}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _ROWS = 4096  # packed at a time
 
@@ -51,10 +51,10 @@ def format_of(weight: QuantTensor) -> str | None:
 def packed(weight: QuantTensor, name: str) -> Any:
     """Bytes, with a row for each of the weight's."""
     parts = (x.cpu().split(_ROWS) for x in (weight.value.detach(), *_by_block(weight)))
-    return torch.cat([_blocks(*rows, name).flatten(1) for rows in zip(*parts, strict=True)]).numpy()
+    return torch.cat([_blocks(name, *rows).flatten(1) for rows in zip(*parts, strict=True)]).numpy()
 
 
-def _blocks(values: Tensor, scale: Tensor, zero_point: Tensor, name: str) -> Tensor:
+def _blocks(name: str, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     scale, zero_point = scale[..., None], zero_point[..., None]
     steps = values.unflatten(1, (-1, BLOCK)) / scale
     if name == "MXFP4":

@@ -19,7 +19,7 @@ from core_plugin_llm.gguf_files import architecture, formats, llama_cpp
 from core_plugin_llm.gguf_files.vocabulary import Vocabulary
 from core_plugin_llm.loading import leading_tokens
 
-# llama.cpp rounds each layer's input to 8 bits, and its cache to float16. docs/language-models.md has the measurements.
+# llama.cpp rounds each layer's input to 8 bits, and its cache to float16. The manual has the measurements.
 _BOUND = 0.15
 _LENGTH = 64
 _TEXT = """The harbour's ferry didn't leave until 19:45 on 3 March 2021, so we paid 1,250.75 for two rooms (twice the fare).
@@ -107,7 +107,9 @@ class GGUFManager(LanguageModelManager):
             return self._verify_in_llama_cpp(model, path)
         executor = "transformers, on the weights that the gguf package reads back"
         if calls is None:
-            executor += f", since {'the file has no tokenizer' if self.tokenizer is None else 'llama.cpp is not installed'}"
+            executor += (
+                f", since {'the file has no tokenizer' if self.tokenizer is None else 'llama.cpp is not installed'}"
+            )
         return base.compared(self._as_model(path), model, calls, executor)
 
     def run(self, model: Any, *inputs: Any, **named: Any) -> Any:
@@ -137,11 +139,16 @@ class GGUFManager(LanguageModelManager):
 
     def _read(self, path: Path, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """Through the gguf package's own reader and dequantizers."""
-        tensors, name_in_file = {x.name: x for x in gguf.GGUFReader(path).tensors}, architecture.tensor_names(self._config)
+        tensors, name_in_file = (
+            {x.name: x for x in gguf.GGUFReader(path).tensors},
+            architecture.tensor_names(self._config),
+        )
         for name in names:
             found = tensors.get(name_in_file(name)) or tensors["token_embd.weight"]
             values = np.empty(tuple(reversed(found.shape.tolist())), np.float32)
-            values[architecture.row_order(self._config, name, len(values))] = gguf.dequantize(found.data, found.tensor_type)
+            values[architecture.row_order(self._config, name, len(values))] = gguf.dequantize(
+                found.data, found.tensor_type
+            )
             yield name, torch.from_numpy(values)
 
     def _as_model(self, path: Path) -> Any:
@@ -151,7 +158,9 @@ class GGUFManager(LanguageModelManager):
         config.tie_word_embeddings = False
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         for name, values in self._read(path, [name for name, _ in model.named_parameters()]):
-            is_transposed = values.dim() == 2 and type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+            is_transposed = (
+                values.dim() == 2 and type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+            )
             model.get_parameter(name).data = values.T if is_transposed else values
         return model
 

@@ -76,4 +76,4 @@ def two_over_one_plus(x: Tensor) -> Tensor:
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))

@@ -19,7 +19,7 @@ def add(a: Operand, b: Operand, output: Int8) -> Tensor:
     ratios = [float32(x.form.scale / output.scale) for x in (a, b)]
     shift = 21 - math.frexp(max(ratios))[1]
     first, second = (x.steps * round(ratio * 2**shift) for x, ratio in zip((a, b), ratios, strict=True))
-    return (first + second + (1 << (shift - 1))) >> shift
+    return (first + second + (1 << (shift - 1))) >> shift  # type: ignore[no-any-return]
 
 
 def linear(x: Tensor, ratio: float) -> Tensor:

@@ -168,7 +168,9 @@ def next_grid(site: Site | None) -> Grid | None:
 
 def checked(grid: Grid) -> Grid:
     if not fits_int8(grid) or grid.rounding != "half_even":
-        cause = f"its result is {grid.name}{'' if grid.per_tensor else ' with several scales'}, rounded {grid.rounding}."
+        cause = (
+            f"its result is {grid.name}{'' if grid.per_tensor else ' with several scales'}, rounded {grid.rounding}."
+        )
         remedy = "Activations must be `Int` of up to 8 bits, with one scale and the default rounding."
         raise UnsupportedError(cause, remedy)
     return grid

@@ -30,7 +30,7 @@ def pad(builder: Builder, x: Value) -> Value:
     layer: Any = site.operation
     if isinstance(layer, nn.Module):
         mode = next(mode for mode, classes in _MODES.items() if isinstance(layer, classes))
-        given = {"pad": layer.padding, "mode": mode, "value": getattr(layer, "value", 0)}
+        given: dict[str, Any] = {"pad": layer.padding, "mode": mode, "value": getattr(layer, "value", 0)}
     else:
         given = named_arguments(site.function, site.args, site.kwargs) or {}
     sizes = [*given["pad"]]
@@ -39,7 +39,9 @@ def pad(builder: Builder, x: Value) -> Value:
     pads = [*[(0, 0)] * (len(x.shape) - len(sizes) // 2), *reversed([*zip(sizes[::2], sizes[1::2], strict=True)])]
     source = builder.arranged(x, order := x.order)
     pads = [*[(0, 0)] * (len(source.shape) - len(order)), *[pads[dim] for dim in order]]
-    return Value.of(padded(builder, source, pads, given.get("mode", "constant")), site.output_shape or (), order, x.is_image)
+    return Value.of(
+        padded(builder, source, pads, given.get("mode", "constant")), site.output_shape or (), order, x.is_image
+    )
 
 
 def padded(builder: Builder, x: Tensor, pads: Sequence[Pair], mode: str = "constant") -> Tensor:

@@ -140,13 +140,15 @@ def _operands(builder: Builder, site: Site, sites: Sequence[Site]) -> Iterator[V
         else:
             is_image = len(shape) == 4
             order = layout.channels_last(4) if is_image else range(len(shape))
-            tensor = Tensor("", tuple(shape[dim] for dim in order), Int8(1.0 if grid is None else grid.scale.max().item()))
+            tensor = Tensor(
+                "", tuple(shape[dim] for dim in order), Int8(1.0 if grid is None else grid.scale.max().item())
+            )
             yield Value.of(tensor, shape, order, is_image)
 
 
 def _input(name: str, shape: torch.Size, readers: Sequence[Site]) -> Value:
     grids: list[Grid | None] = [next_grid(each) if each.selects else None for each in readers]
-    forms = {grid and Int8.of(checked(grid)) for grid in grids}
+    forms = {None if grid is None else Int8.of(checked(grid)) for grid in grids}
     if (form := forms.pop()) is None or forms:
         remedy = "Start the model with one QuantIdentity, or make it with `core.quantize` and `act_bits=8`."
         raise UnsupportedError(f"the input '{name}' does not go to one quantizer, but the file takes int8.", remedy)

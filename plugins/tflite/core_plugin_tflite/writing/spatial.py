@@ -55,7 +55,9 @@ def resize_linearly(builder: Builder, x: Value) -> Value:
         factors = layer.scale_factor if isinstance(layer.scale_factor, tuple | list) else [layer.scale_factor] * 2
         if any(size * factor % 1 for size, factor in zip(x.shape[2:], factors, strict=False)):
             remedy = "Pass `size`, or `recompute_scale_factor=True`."
-            raise UnsupportedError("its `scale_factor` is not the ratio of the two sizes, as the operator's is.", remedy)
+            raise UnsupportedError(
+                "its `scale_factor` is not the ratio of the two sizes, as the operator's is.", remedy
+            )
     options = schema.ResizeBilinearOptionsT(bool(layer.align_corners), not layer.align_corners)
     result = builder.add("RESIZE_BILINEAR", [source, builder.integers("size", shape[1:3])], shape, options=options)
     return _on_its_grid(builder, builder.as_image(result))

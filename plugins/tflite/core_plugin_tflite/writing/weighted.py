@@ -131,7 +131,9 @@ def transposed_convolution(builder: Builder, x: Value) -> Value:
     layer: Any = builder.site.layer
     constants, dims, shape = _Constants(builder, x), _dims(layer, x), image_shape(builder.site.output_shape or ())
     source, stride, crop = builder.image(x), pair(layer.stride, dims), pair(layer.padding, dims, 0)
-    steps = _dense(constants.steps if dims == 2 else constants.steps[:, :, None], layer.groups, pair(layer.dilation, dims))
+    steps = _dense(
+        constants.steps if dims == 2 else constants.steps[:, :, None], layer.groups, pair(layer.dilation, dims)
+    )
     axes = [*zip(source.shape[1:3], shape[1:3], steps.shape[2:], stride, crop, strict=True)]
     if all(after == size * step and cut == max(kernel - step, 0) // 2 for size, after, kernel, step, cut in axes):
         padding, whole, crop = schema.Padding.SAME, shape, (0, 0)
