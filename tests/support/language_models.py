@@ -10,27 +10,6 @@ import transformers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 WORDS = "the harbour ferry left until we paid for two rooms where are you going she asked light travels 2021 12"
-    "the",
-    "harbour",
-    "ferry",
-    "left",
-    "until",
-    "we",
-    "paid",
-    "for",
-    "two",
-    "rooms",
-    "where",
-    "are",
-    "you",
-    "going",
-    "she",
-    "asked",
-    "light",
-    "travels",
-    "2021",
-    "12",
-]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 SIZE = 384
 

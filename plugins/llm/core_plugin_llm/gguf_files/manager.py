@@ -22,7 +22,7 @@ from core_plugin_llm.loading import leading_tokens
 # llama.cpp rounds each layer's input to 8 bits, and its cache to float16. The manual has the measurements.
 _BOUND = 0.15
 _LENGTH = 64
-_TEXT = """The harbour's ferry didn't leave until 19:45 on 3 March 2021, so we paid 1,250.75 for two rooms (twice the fare).
+_TEXT = """The harbour's ferry didn't leave until 19:45 on 3 March 2021, so we paid 1,250.75 for two rooms (twice!).
 "Where are you going?" she asked. I'd no idea.  Über den Fluß, café, 東京, Москва: all of them looked far away.
 
 def mean(values):
