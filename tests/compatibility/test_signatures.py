@@ -13,9 +13,7 @@ def still_accepts(now, before):
     """Parameters may be added with a default, but not ahead of a positional one. A required one may gain a default."""
     if before is None:
         return True
-    now = [
-        each if each in before or each.partition("=")[0] not in before else each.partition("=")[0] for each in now or []
-    ]
+    now = [bare if (bare := each.partition("=")[0]) in before else each for each in now or []]
     positional = [[each for each in side if each.startswith("POSITIONAL")] for side in (now or [], before)]
     added = set(now or []) - set(before)
     is_kept = set(before) <= set(now or []) and positional[0][: len(positional[1])] == positional[1]

@@ -138,3 +138,14 @@ def test_an_interrupt_while_learning_changes_nothing(monkeypatch):
 def test_bad_options(options):
     with pytest.raises(core.ConfigError, match=next(iter(options))):
         ptq.optimize(core.nn.QuantLinear(2, 2), [torch.randn(2, 2)], **options)
+
+
+def test_large_copies_wait_in_a_file_and_come_back(monkeypatch):
+    monkeypatch.setattr("core.quant.snapshot._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(optimization, "reconstruct", lambda *args: 1 / 0)
+    x = torch.randn(64, 32)
+    model = core.quantize(mlp(), "standard", x[:1], weight_bits=3)
+    before = snapshot(model)
+    with pytest.raises(ZeroDivisionError):
+        ptq.optimize(model, [x], effort="high", progress=False)
+    assert snapshot(model) == before

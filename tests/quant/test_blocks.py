@@ -158,3 +158,23 @@ def test_stochastic_rounding_is_unbiased_seeded_and_only_for_training(spec, valu
 def test_bad_options_raise(build, message):
     with pytest.raises(core.ConfigError, match=message):
         build()
+
+
+@pytest.mark.parametrize("scale", [None, core.quant.Learned()])
+def test_a_signed_scale_gives_the_extra_code_to_the_larger_side(scale):
+    layer = core.nn.QuantLinear(16, 2, weight_quant=core.quant.Int(4, group_size=16, signed_scale=True, scale=scale))
+    layer.weight.data = torch.stack([torch.arange(-8.0, 8), torch.arange(-7.0, 9)]) / 4
+    assert torch.equal(layer.eval().quant_weight().value, layer.weight)
+
+
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"signed_scale": True, "scale": core.quant.Learned()}])
+@pytest.mark.parametrize("size", [1e-7, 1.0, 1e3])
+def test_scales_and_offsets_are_exact_in_float16_on_both_paths(options, size):
+    spec = core.quant.Int(4, group_size=8, scale_type="float16", **options)
+    layer = core.nn.QuantLinear(32, 6, bias=False, weight_quant=spec)
+    layer.weight.data = size * torch.randn(6, 32)
+    core.calibrate(layer, [torch.eye(32)], progress=False)
+    weight = layer.eval().quant_weight()
+    for x in (weight.scale, weight.scale * (0 if weight.grid.zero_point is None else weight.grid.zero_point)):
+        assert torch.equal(x.half().float(), x)
+    assert torch.equal(layer(torch.eye(32)).T, weight.value)
