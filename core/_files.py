@@ -48,17 +48,17 @@ def require_writable(path: PathLike) -> Path:
     return target
 
 
-def write_whole(path: PathLike, content: bytes, beside: Mapping[str, Iterable[bytes]] | None = None) -> None:
+def write_whole(path: PathLike, content: bytes | Path, beside: Mapping[str, Iterable[bytes]] | None = None) -> None:
     """`beside` has further files of the same folder, by name and in pieces. None is replaced until all are written."""
-    target = require_writable(path)
+    target, own = require_writable(path), _pieces(content) if isinstance(content, Path) else [content]
     files = {require_writable(target.with_name(name)): pieces for name, pieces in (beside or {}).items()}
     if files and any(map(is_special, (target, *files))):
         raise SaveError(f"the model takes several files, but '{path}' or its neighbour is none.", "Pass a file name.")
     with _explained(path), contextlib.ExitStack() as cleanup:
         if is_special(target):
-            return _write_through(target, content)
+            return _write_through(target, b"".join(own))
         written = {each: each.with_name(f".{uuid.uuid4().hex}.part") for each in (*files, target)}
-        for final, pieces in (*files.items(), (target, [content])):
+        for final, pieces in (*files.items(), (target, own)):
             with written[final].open("xb") as file:
                 cleanup.callback(written[final].unlink, missing_ok=True)
                 file.writelines(pieces)

@@ -17,7 +17,7 @@ _KERNELS = (WeightedLayer, QuantEltwiseAdd, QuantProduct, QuantAvgPool2d, QuantA
 
 
 def bind(model: nn.Module, sites: Sequence[Site], arithmetic: Arithmetic | None) -> None:
-    """`sites` are those of a copy. A layer that is called twice gets none, since its links would differ."""
+    """`sites` are those of a copy. A layer that is called twice gets one only if it rounds its own result."""
     layers: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     for layer in layers.values():
         vars(layer).pop(KERNEL, None)
@@ -46,8 +46,8 @@ def bind(model: nn.Module, sites: Sequence[Site], arithmetic: Arithmetic | None)
     calls = list(_kernel_sites(sites, arithmetic))
     counts = Counter(map(owner, calls))
     for site in calls:
-        if counts[owner(site)] == 1:
-            has_weight = isinstance(site.layer, WeightedLayer)  # its bias needs the grid that the input carries
+        has_weight = isinstance(site.layer, WeightedLayer)  # its bias needs the grid that the input carries
+        if counts[owner(site)] == 1 or (has_weight and getattr(owner(site), "output_quant", None) is not None):
             inputs = (None,) if has_weight else tuple(link(each, False, site) for each in site.producers)
             output = Link(owner(site), "act_quant") if site.quantizes else link(site.next, True, site)
             vars(owner(site))[KERNEL] = Kernel(arithmetic, inputs, output, isinstance(site.layer, QuantResample))

@@ -1,6 +1,7 @@
 """What `core.check` finds."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
@@ -8,6 +9,8 @@ import attrs
 
 from core._tables import as_text
 from core.errors import UnsupportedError, some_of
+
+_FEW = 3
 
 
 @attrs.frozen
@@ -57,7 +60,10 @@ def raise_errors(report: Report) -> None:
     errors = [problem for problem in report.problems if problem.severity == "error"]
     if errors:
         first, *others = errors
-        also = "".join(f"\nAlso {other.layer}: {other.message}\nRemedy: {other.remedy}" for other in others)
+        counts, names = Counter((x.message, x.remedy) for x in others), dict[tuple[str, str, str], list[str]]()
+        for x in others:  # many alike share their lines
+            names.setdefault((x.message, x.remedy, x.layer * (counts[x.message, x.remedy] <= _FEW)), []).append(x.layer)
+        also = "".join(f"\nAlso {', '.join(x)}: {cause}\nRemedy: {remedy}" for (cause, remedy, _), x in names.items())
         raise UnsupportedError(first.message, first.remedy + also, first.layer)
 
 

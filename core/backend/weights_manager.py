@@ -155,7 +155,7 @@ class WeightsArtifact(Artifact):
         if self.manager.writes_folder:
             write_folder(path, self.model)
         else:
-            write_whole(path, self.model.read_bytes())
+            write_whole(path, self.model)
 
     def run(self, *inputs: Any, **named: Any) -> Any:
         with isolated(), torch.no_grad():

@@ -26,8 +26,10 @@ def quantized(given: argparse.Namespace) -> tuple[str, dict[str, Any]]:
         remedy = f"Choose one of {others}." if others else "Install core-plugin-llm."
         raise ConfigError(f"target '{manager.name}' takes no language model.", remedy)
     manager.require_writable(given.output)
-    if given.output.expanduser().resolve() == given.text.expanduser().resolve():
-        raise ConfigError("the file would replace the text.", "Choose another `--output`.", str(given.output))
+    output, text, source = (Path(x).expanduser().resolve() for x in (given.output, given.text, given.model))
+    is_of_the_model = output.parent == source and output.is_file() and output.suffix != f".{manager.name}"
+    if output == text or is_of_the_model:
+        raise ConfigError("the file would replace one of the inputs.", "Choose another `--output`.", str(given.output))
     model, calibration, held_out, options = manager.job(given.model, _read(given.text), given.samples, given.length)
     before, progress = manager.measure(model, held_out), not given.json
     model = quantize(model, manager, weight_bits=given.weight_bits, group_size=given.group_size, check=False)
@@ -37,7 +39,7 @@ def quantized(given: argparse.Namespace) -> tuple[str, dict[str, Any]]:
         ptq.allocate_bits(model, few, choices=_WIDTHS, max_size_bits=given.max_megabytes * 8e6, progress=progress)
     steps = ptq.optimize(model, calibration, effort=given.effort, progress=progress)
     match = manager.export(model, path=given.output, **options).verification
-    output, after = given.output.expanduser(), manager.measure(model, held_out)
+    after = manager.measure(model, held_out)
     size = sum(each.stat().st_size for each in (output.iterdir() if output.is_dir() else [output]))
     figures = [
         f"{name.capitalize()} on held-out text: {after[name]:.2f}, and {x:.2f} in float." for name, x in before.items()

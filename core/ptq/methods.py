@@ -56,6 +56,9 @@ def optimize(
     require(effort in ("normal", "high"), "optimize", "effort", effort, "'normal' or 'high'")
     is_time = time_budget is None or time_budget == torch.inf or (is_real(time_budget) and time_budget > 0)
     require(is_time, "optimize", "time_budget", time_budget, "a positive number of seconds")
+    require(
+        time_budget is None or effort == "high", "optimize", "time_budget", time_budget, "None at the normal effort"
+    )
     model, rule = in_one_process(model), checked_rule(scale, "optimize")
     with _working_on(model, batches, cache_bytes) as (kept, rest, count):
         options = Options(

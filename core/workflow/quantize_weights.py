@@ -48,6 +48,9 @@ def quantize_weights(
         for slot, (name, other) in chosen.items():
             if slot[1] != "weight_quant":
                 assign(slot, name, other, is_unsigned=False)
+    if embedding is not None and not any(shared[key] for key in tables):
+        cause = f"target '{manager.name}' keeps its embeddings in float."
+        raise ConfigError(cause, "Leave out `embedding_bits`.", type(model).__name__)
     vars(result).update({ORIGIN: WeightsOrigin(manager, weight.group_size, dict(overrides)), UNTRACED: True})
     if check:
         raise_errors(manager.check(result))

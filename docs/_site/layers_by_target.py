@@ -19,7 +19,7 @@ INTRODUCTION = """# Layers and formats by target
 
 Each cell is what `core.check` says of one layer in a small network, with 8 bits and power-of-two scales, or of one
 format on a linear layer. A target's own page has the limits on formats and geometry. The targets for
-[TFLite](targets/tflite.md#the-file) and for [language models](language-models.md#formats) list theirs on their own pages.
+[TFLite](targets/tflite.md#the-file) and for [language models](language-models.md#formats) have their own lists.
 `python docs/_site/layers_by_target.py` generates this page from the plugins.
 """
 

@@ -4,6 +4,7 @@ from torch import fx, nn
 
 from core import nn as qnn
 from core._torch import is_plain_layer
+from core.graph import runtime
 from core.graph.notes import notes
 from core.graph.rewrites.editor import is_activation, readers
 from core.graph.rewrites.functional import channels_of
@@ -30,7 +31,10 @@ class FullPlacement(Placement):
                 self._join(node, unrounded)
             elif isinstance(layer, QuantResample) or (node not in fused and getattr(layer, "act_quant", None)):
                 self._carriers.add(node)
-            elif not notes(node).selects and node not in fused:
+            elif isinstance(layer, qnn.WeightedLayer) and len(editor.calls(layer)) > 1:
+                self._fill(layer, "output_quant", node)  # a kernel rounds onto one grid, whichever call it serves
+                self._carriers.add(node)
+            elif not notes(node).selects and node not in fused and not _is_only_returned(node):
                 self._prepare_kernel(node)
                 fused.add(end := node if node.op == "placeholder" else self._fused_end(node))
                 if (last := self._rounded_later(end)) is None:
@@ -61,7 +65,9 @@ class FullPlacement(Placement):
         in_eval = [reader for reader in readers(node) if not notes(reader).only_when]
         if len(in_eval) != 1 or not is_activation(reader := in_eval[0]):
             return None
-        if isinstance(self._editor.layer(reader), qnn.QuantCat) or is_choice(reader):
+        if isinstance(self._editor.layer(reader), qnn.QuantCat) or (
+            is_choice(reader) and not _is_only_returned(reader)
+        ):
             return node if leaves(reader.args).count(node) == 1 else None
         return self._rounded_later(reader) if notes(reader).selects and reader.all_input_nodes == [node] else None
 
@@ -77,3 +83,13 @@ class FullPlacement(Placement):
 
     def _needs_grids(self, node: fx.Node) -> bool:
         return isinstance(self._editor.layer(node), qnn.QuantLayer)
+
+
+def _is_only_returned(node: fx.Node) -> bool:
+    """Whether it chooses the model's result by its mode. The two may have other ranges, or even other forms."""
+
+    def is_end(reader: fx.Node) -> bool:
+        passes = is_choice(reader) or reader.target is runtime.rebuild
+        return reader.op == "output" or (passes and all(map(is_end, readers(reader))))
+
+    return is_choice(node) and is_end(node)

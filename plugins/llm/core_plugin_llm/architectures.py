@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from core import Problem, QuantTensor, UnsupportedError
@@ -69,6 +70,10 @@ def structure_problems(model: Any, target: str) -> Iterator[Problem]:
     layers = {path: x for path, x in model.named_modules() if isinstance(x, QuantLayer)}
     if not any(getattr(x, "weight_quant", None) for x in layers.values()):
         yield Problem(type(model).__name__, "nothing in it is quantized.", remedy)
+    if kinds := {x.dtype for x in model.parameters()} - {torch.float32}:
+        yield Problem(
+            type(model).__name__, f"it is {kinds.pop()}, which does not hold the file's values.", "Call `.float()`."
+        )
     for path, layer in model.named_modules():
         slots = [slot for slot in ("input_quant", "bias_quant", "output_quant") if getattr(layer, slot, None)]
         is_foreign = not type(layer).__module__.startswith(("transformers.", "torch.nn.", "core.quant."))

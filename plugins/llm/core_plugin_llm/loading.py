@@ -33,7 +33,9 @@ def job(source: str, text: str, samples: int, length: int) -> Job:
     held = max(min(_HELD_OUT, len(batches) // 5), 1)
     rest = batches[:-held]
     calibration = [rest[at * len(rest) // count] for count in [min(samples, len(rest))] for at in range(count)]
-    model = _loaded(transformers.AutoModelForCausalLM, source, dtype=torch.float32)
+    model, loaded = _loaded(transformers.AutoModelForCausalLM, source, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(loaded["missing_keys"]):
+        raise ConfigError(f"its checkpoint lacks `{missing[0]}`.", "Save or download the whole model again.", source)
     return Job(
         model.to("cuda" if torch.cuda.is_available() else "cpu").eval(),
         calibration,
@@ -51,8 +53,9 @@ def leading_tokens(tokenizer: Any) -> list[int]:
 def _loaded(kind: Any, source: str, **options: Any) -> Any:
     try:
         return kind.from_pretrained(source, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        remedy = (
-            "Pass a name on the hub, such as HuggingFaceTB/SmolLM2-135M-Instruct, or the folder with `config.json`."
-        )
-        raise ConfigError(f"it cannot be loaded: {str(error).strip().splitlines()[0]}", remedy, source) from error
+    except Exception as error:  # each reader of a damaged file has its own
+        part = {"AutoConfig": "configuration", "AutoTokenizer": "tokenizer"}.get(kind.__name__, "weights")
+        remedy = "Pass a name on the hub, or a folder with the model's configuration, weights and tokenizer."
+        raise ConfigError(
+            f"its {part} cannot be loaded: {' '.join(str(error).split())[:300]}", remedy, source
+        ) from error

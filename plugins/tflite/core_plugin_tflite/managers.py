@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from core import ConfigError, UnsupportedError
+from core import ConfigError, UnsupportedError, VerificationError
 from core.backend import BaseHandler, BaseManager, LoweredModel, Site
 from core_plugin_tflite.arena import least_arena
 from core_plugin_tflite.recipe import RECIPE
 from core_plugin_tflite.runtimes import Call, LiteRT, Micro, Runtime
 from core_plugin_tflite.writing.file import File
-from core_plugin_tflite.writing.sites import Handler, build
+from core_plugin_tflite.writing.sites import ROUNDING_REMEDY, Handler, build
 
 
 class _TFLiteManager(BaseManager):
@@ -41,6 +41,11 @@ class _TFLiteManager(BaseManager):
         self._file.rounds_inputs = True
         try:
             yield
+        except VerificationError as error:
+            if not self._builder.inexact:
+                raise
+            cause = f"the model does not round here as {self.runtime.name} does, so the file differs from it."
+            raise VerificationError(cause, ROUNDING_REMEDY, self._builder.inexact[0]) from error
         finally:
             self._file.rounds_inputs = False
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors.torch
 from language_models import language_model, text, tokenizer
 
 from core.cli import main
@@ -59,3 +60,13 @@ def test_another_architecture_is_refused_before_its_weights_are_read(run):
     assert (code, "GemmaForCausalLM" in err) == (1, True)
     assert "cannot be loaded" in run(model="./missing")[2]
     assert "Choose one of compressed_tensors, gguf" in run(target="standard")[2]
+
+
+def test_the_models_own_files_are_safe_and_must_be_whole(run, tmp_path):
+    weights = tmp_path / "my model/model.safetensors"
+    assert "would replace one of the inputs" in run("--output", str(weights))[2]
+    tensors = safetensors.torch.load(weights.read_bytes())
+    safetensors.torch.save_file({name: x for name, x in tensors.items() if "lm_head" not in name}, weights)
+    assert "lacks `lm_head.weight`" in run()[2]
+    weights.write_bytes(weights.read_bytes()[:1000])
+    assert "its weights cannot be loaded" in run()[2]

@@ -65,6 +65,8 @@ def test_the_runtimes_differ_and_constrain_switches_between_them():
     artifact = core.export(model, "tflite_micro", verify=False)
     assert any("does not round here as TFLite Micro" in each.message for each in artifact.report.problems)
     assert mismatches(model, artifact.model, "tflite_micro", x)
+    with pytest.raises(core.VerificationError, match=r"does not round here(?s:.*)constrain"):
+        core.export(model, "tflite_micro")
     core.targets()["tflite_micro"].constrain(model, x[:1])
     assert mismatches(model, artifact.model, "tflite_micro", x) == 0
 
@@ -218,3 +220,32 @@ def test_the_c_array_compiles_and_holds_the_file(tmp_path):
     assert subprocess.run([tmp_path / "main"], check=True, capture_output=True).stdout == artifact.model
     with pytest.raises(core.ConfigError, match=re.escape("no identifier")):
         write_c_array(artifact, tmp_path, "net; evil()")
+
+
+class ByMode(nn.Module):
+    def __init__(self, has_side_head):
+        super().__init__()
+        self.body, self.head, self.side = nn.Linear(4, 16), nn.Linear(16, 4), nn.Linear(16, 4)
+        self.has_side_head = has_side_head
+
+    def forward(self, x):
+        logits = 20 * self.head(y := self.body(x).relu())
+        if not self.training:
+            return logits.softmax(1)
+        return (logits, self.side(y)) if self.has_side_head else logits
+
+
+@pytest.mark.parametrize("has_side_head", [False, True])
+def test_training_may_return_something_else_than_eval_mode(has_side_head):
+    original, x = ByMode(has_side_head), torch.randn(64, 4)
+    model, content = deployed(original, "tflite", x)
+    assert mismatches(model, content, "tflite", x) == 0
+    found, wanted = (each.train()(x) for each in (model, original))
+    assert sqnr(*((found[0], wanted[0]) if has_side_head else (found, wanted))) > 25
+
+
+@each_target
+def test_a_layer_that_is_called_twice(target):
+    model = Lambda(lambda m, x: m.conv(m.conv(x).relu()), conv=nn.Conv2d(4, 4, 3, padding=1))
+    x = torch.randn(64, 4, 8, 8)
+    assert mismatches(*deployed(model, target, x, weight_bits=4), target, x) == 0

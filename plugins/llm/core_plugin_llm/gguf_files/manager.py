@@ -61,8 +61,9 @@ class GGUFManager(LanguageModelManager):
         name, config = type(model).__name__, model.config
         for path, x in tensors_of(model):
             if isinstance(x, QuantTensor) and formats.format_of(x) is None:
-                remedy = "Use 4, 5 or 8 bits in groups of 32, or `core_plugin_llm`'s Q4_0, Q4_1, Q5_0, Q8_0 or MXFP4."
-                yield Problem(path.rpartition(".")[0], f"no format of GGUF holds its {x.grid.name} weights.", remedy)
+                groups = f"in groups of {x.grid.block[1]}" if x.grid.block else "without groups"
+                cause = f"no format of GGUF holds its {x.grid.name} weights {groups}, with these scales."
+                yield Problem(path.rpartition(".")[0], cause, "Use 4, 5 or 8 bits, or MXFP4, in groups of 32.")
         if (context := architecture.context_of(config)) < config.max_position_embeddings:
             message = f"llama.cpp has no sliding window for it, so the file's context is {context} tokens."
             yield Problem(name, message, "Use 'compressed_tensors' for longer texts.", "warning")
@@ -82,7 +83,7 @@ class GGUFManager(LanguageModelManager):
         if self.tokenizer is None:
             writer.add_tokenizer_model("none")
         else:
-            Vocabulary(self.tokenizer).write(writer, len(model.get_input_embeddings().weight))
+            Vocabulary(self.tokenizer).write(writer, len(model.get_input_embeddings().weight), model.generation_config)
         for name, x in tensors_of(model):
             if name == "lm_head.weight" and shares_head:
                 continue

@@ -35,7 +35,7 @@ class Vocabulary:
             remedy = "Pass the tokenizer of a Llama, Mistral, Qwen, SmolLM or GPT-2, or use 'compressed_tensors'."
             raise UnsupportedError(cause, remedy)
 
-    def write(self, writer: Any, size: int) -> None:
+    def write(self, writer: Any, size: int, generation: Any) -> None:
         tokenizer, by_id = self._tokenizer, {index: token for token, index in self._tokenizer.get_vocab().items()}
         tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
         merges = [each.split(" ") if isinstance(each, str) else each for each in self._model["merges"]]
@@ -52,6 +52,10 @@ class Vocabulary:
         for kind in ("bos", "eos", "unk", "pad"):
             if (index := getattr(tokenizer, f"{kind}_token_id")) is not None:
                 getattr(writer, f"add_{kind}_token_id")(index)
+        stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        others = [index for index in stops if index not in (None, tokenizer.eos_token_id) and index < size]
+        for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+            add(index)
         writer.add_add_bos_token(bool(leading_tokens(tokenizer)))
         if isinstance(template := tokenizer.chat_template, dict):
             writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])

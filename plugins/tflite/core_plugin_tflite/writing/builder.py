@@ -27,6 +27,7 @@ class Builder:
         values: The result of each site so far.
         readable: Those of the quantizers, by key, as long as no later site has changed their tensor.
         cautions: Warnings about the current site, each with its remedy.
+        inexact: The layers that the model computes without this runtime's arithmetic.
         scale_errors: What is wrong with the present scales. It stops an export, but calibration may still mend it.
     """
 
@@ -38,6 +39,7 @@ class Builder:
         self.values: dict[Site, Value] = {}
         self.readable: dict[str, Value] = {}
         self.cautions: list[tuple[str, str]] = []
+        self.inexact: list[str] = []
         self.scale_errors: list[UnsupportedError] = []
 
     def add(

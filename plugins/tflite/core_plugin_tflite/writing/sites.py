@@ -47,7 +47,8 @@ _BY_FUNCTION: dict[Any, Writer] = {
     for function in torch_functions(names)
 }
 _ROUNDING_NOTHING = (shapes.rearrange, shapes.cat, padding.pad, spatial.resize_to_nearest)
-_SUPPORTED = "Use the layers that the manual lists for this target, or do this step outside the model."
+_SUPPORTED = "Do this step outside the model, or use a layer that docs/targets/tflite.md lists."
+ROUNDING_REMEDY = "Call `core.targets()[target].constrain(model, example)`, and give each result one quantizer."
 
 
 class Handler(BaseHandler):
@@ -97,8 +98,8 @@ def _write(builder: Builder, site: Site, sites: Sequence[Site]) -> None:
     rounds = rounds or not (site.selects or writer in _ROUNDING_NOTHING)
     if rounds and not isinstance(site.arithmetic, type(builder.runtime.arithmetic)):
         cause = f"the model does not round here as {builder.runtime.name} does, so some codes may differ by one."
-        remedy = "Call the target's `constrain(model, example)`. Call each layer once, and round each tensor once."
-        builder.cautions.append((cause, remedy))
+        builder.cautions.append((cause, ROUNDING_REMEDY))
+        builder.inexact.append(site.name)
 
 
 def _writer_for(site: Site) -> Writer:
