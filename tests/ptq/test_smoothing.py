@@ -60,10 +60,9 @@ def test_without_a_place_for_a_gain_such_a_norm_is_left_alone():
 
 
 def test_a_channel_that_was_quiet_keeps_room_to_fire_as_others_did_once():
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False), torch.nn.GELU(), torch.nn.Linear(64, 16)).eval()
-    torch.nn.init.eye_(model[0].weight)
+    model = torch.nn.Sequential(torch.nn.GELU(), torch.nn.Linear(64, 16)).eval()
     x, new = 0.3 * torch.randn(2, 16, 20, 64)
-    x[range(16), 0, range(16)], new[range(16), 0, range(16, 32)] = 20.0, 20.0
+    x[range(4), 0, range(4)], new[range(16), 0, range(16, 32)] = 20.0, 20.0
     quantized = core.quantize(model, "standard", x[:1])
     core.ptq.equalize(quantized, [x], progress=False)
-    assert sqnr(calibrated(quantized, x)(new), model(new)) > 15
+    assert sqnr(calibrated(quantized, x)(new), model(new)) > 20

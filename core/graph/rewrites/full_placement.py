@@ -61,7 +61,7 @@ class FullPlacement(Placement):
         return own
 
     def _rounded_later(self, node: fx.Node) -> fx.Node | None:
-        """What becomes of the result at the `cat` that alone reads it, or at a step of training such as drop path."""
+        """The result as it reaches the `cat` that alone reads it, or a step of training such as drop path."""
         in_eval = [reader for reader in readers(node) if not notes(reader).only_when]
         if len(in_eval) != 1 or not is_activation(reader := in_eval[0]):
             return None
