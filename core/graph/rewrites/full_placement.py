@@ -6,7 +6,7 @@ from core import nn as qnn
 from core._torch import is_plain_layer
 from core.graph import runtime
 from core.graph.notes import notes
-from core.graph.rewrites.editor import is_activation, readers
+from core.graph.rewrites.editor import called_name, is_activation, readers
 from core.graph.rewrites.functional import channels_of
 from core.graph.rewrites.placement import Placement
 from core.graph.trainable.modes import is_choice
@@ -34,7 +34,7 @@ class FullPlacement(Placement):
             elif isinstance(layer, qnn.WeightedLayer) and len(editor.calls(layer)) > 1:
                 self._fill(layer, "output_quant", node)  # a kernel rounds onto one grid, whichever call it serves
                 self._carriers.add(node)
-            elif not notes(node).selects and node not in fused and not _is_only_returned(node):
+            elif not (notes(node).selects or node in fused or _is_only_returned(node) or self._is_a_part(node)):
                 self._prepare_kernel(node)
                 fused.add(end := node if node.op == "placeholder" else self._fused_end(node))
                 if (last := self._rounded_later(end)) is None:
@@ -42,6 +42,10 @@ class FullPlacement(Placement):
                 else:
                     unrounded.add(last)
         self._hand_on_grids()
+
+    def _is_a_part(self, node: fx.Node) -> bool:
+        """Of what a layer such as a GRU returns. That layer gets quantizers of its own, later."""
+        return called_name(node) == "getitem" and self._editor.layer(node.args[0]) is not None
 
     def _prepare_kernel(self, node: fx.Node) -> None:
         """Gives the call a quantized layer, and quantizes its constant operand."""
