@@ -21,7 +21,7 @@ from core.backend.verification.outputs import Verification
 from core.errors import ConfigError, CoreError, PluginError, UnsupportedError, grouped_warnings, warn
 from core.graph.batches import Calls
 from core.graph.inputs import unwrap
-from core.graph.isolation import eval_mode, isolated
+from core.graph.isolation import eval_mode, isolated, release_memory
 from core.quant.specs import Spec
 
 
@@ -115,6 +115,7 @@ class WeightsManager(BaseManager):
         artifact = WeightsArtifact(manager, report)
         with isolated(), eval_mode(model), torch.no_grad():
             guarded(manager, "write_to", model, artifact.model)
+            release_memory()
             if verify:
                 artifact.verification = manager.verify(model, artifact.model, None)
         with grouped_warnings():

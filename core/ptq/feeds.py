@@ -3,20 +3,19 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
 from core._torch import BatchNorm
 from core.graph.inputs import Inputs
-from core.nn.composite import CompositeLayer
 from core.nn.layer import Value
 from core.nn.weighted import WeightedLayer
 from core.ptq.holdout import Split
+from core.ptq.originals import Originals
 from core.ptq.ownership import reader_counts
 from core.ptq.variations import varied
 
-Originals = Mapping[int, Tensor]  # the float model's values of the tensors that change, by id
 Block = tuple[str, ...]  # the paths of neighbouring layers
 
 
@@ -85,15 +84,3 @@ class Feed(ABC):
     def norm_after(self, path: str) -> BatchNorm | None:
         """The batch norm that alone reads all of the layer's results."""
         return None
-
-
-def changeable(model: nn.Module) -> list[Tensor]:
-    """The tensors that GPTQ and bias correction may change, apart from the quantizers' own."""
-    layers = [module for module in model.modules() if isinstance(module, WeightedLayer | CompositeLayer | BatchNorm)]
-    return list({id(x): x for layer in layers for x in (*layer.parameters(False), *layer.buffers(False))}.values())
-
-
-def originals_of(model: nn.Module) -> Originals:
-    """A tensor that several layers hold, as a tied embedding, is never changed and needs no copy."""
-    holders = reader_counts(model)
-    return {id(x): x.detach() if holders[id(x)] > 1 else x.detach().clone() for x in changeable(model)}

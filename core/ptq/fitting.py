@@ -12,11 +12,12 @@ from core.errors import CalibrationError, TraceError, UnsupportedError
 from core.nn.composite import parameter_of
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import progress_bar
-from core.ptq.feeds import Feed, Originals
+from core.ptq.feeds import Feed
 from core.ptq.graph_feed import GraphFeed
 from core.ptq.holdout import Split, count_of
 from core.ptq.hook_feed import HookFeed
 from core.ptq.moments import Moments, explains
+from core.ptq.originals import Originals
 from core.ptq.weight_rounding import choose_weights, is_wide
 from core.quant.accumulators import accumulator_bits_of
 from core.tensor import Grid
@@ -35,6 +36,7 @@ def fit_layers(feed: Feed, progress: bool, weights: bool = True, biases: bool = 
     with progress_bar(feed.layers, "GPTQ" if weights else "Correcting biases", "layer", progress) as bar:
         for path in bar:
             fit_layer(feed, path, weights, biases)
+            feed.originals.release()
 
 
 def fit_layer(feed: Feed, path: str, weights: bool = True, biases: bool = True, thorough: bool = False) -> None:

@@ -11,8 +11,9 @@ from core.nn import QuantLayer
 from core.nn.layer import Value
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import running
-from core.ptq.feeds import Block, Feed, Originals
+from core.ptq.feeds import Block, Feed
 from core.ptq.holdout import Split
+from core.ptq.originals import Originals
 from core.ptq.outputs import float_tensors
 from core.ptq.ownership import reader_counts
 from core.ptq.walks import Route, Walk, routes_of

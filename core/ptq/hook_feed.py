@@ -14,8 +14,9 @@ from core.nn.bypass import Bypass
 from core.nn.layer import Value
 from core.nn.weighted import WeightedLayer
 from core.ptq.batches import running, size_of
-from core.ptq.feeds import Feed, Originals, changeable
+from core.ptq.feeds import Feed
 from core.ptq.holdout import Split
+from core.ptq.originals import Originals, changeable
 from core.ptq.outputs import float_tensors, outputs_of
 from core.ptq.stacks import Stack, Stop, answering, copied, skipping, stacks_of
 from core.tensor.quant_tensor import exact

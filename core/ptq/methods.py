@@ -11,13 +11,14 @@ from core._options import is_real, is_whole, require, strict_keywords
 from core.errors import ConfigError, warn
 from core.graph.batches import Calls
 from core.graph.inputs import Inputs, unwrap
+from core.graph.isolation import release_memory
 from core.kernels.precision import exact_products
 from core.ptq.batches import Batches, checked, first_calls, size_of
 from core.ptq.calibration import checked_rule, require_scales, warn_of_losses
-from core.ptq.feeds import originals_of
 from core.ptq.fitting import feed_for, fit_layers
 from core.ptq.holdout import split
 from core.ptq.optimization import Optimization, Options, equalize_all, rescalable, run_steps
+from core.ptq.originals import Originals
 from core.ptq.transaction import transaction
 from core.quant import distributed
 from core.quant.scale_rules import ScaleRule
@@ -65,7 +66,9 @@ def optimize(
             rule=rule, is_high=effort == "high", time_budget=time_budget, cache_bytes=cache_bytes, progress=progress
         )
         result = run_steps(model, kept, rest, count, options)
+        release_memory()
         warn_of_losses(model, kept)
+    release_memory()
     return result
 
 
@@ -108,7 +111,7 @@ def _fit(model: nn.Module, batches: Batches, cache_bytes: int, progress: bool, w
     with _working_on(model, batches, cache_bytes) as (kept, *_):
         require_scales(model)
         room = cache_bytes - size_of(x for inputs in kept for x in inputs.tensors)
-        feed = feed_for(model, split(model, kept, holds_out=weights), originals_of(model), room)
+        feed = feed_for(model, split(model, kept, holds_out=weights), Originals().fill(model), room)
         fit_layers(feed, progress, weights, biases=not weights)
 
 

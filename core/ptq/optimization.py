@@ -18,10 +18,10 @@ from core.nn.composite import CompositeLayer
 from core.ptq.batches import size_of
 from core.ptq.calibration import observe, set_scales
 from core.ptq.equalization import equalize_regions
-from core.ptq.feeds import changeable, originals_of
 from core.ptq.fitting import feed_for, fit_layers
 from core.ptq.headroom import Headroom, WholeRange
 from core.ptq.holdout import Split, count_of, first_of, split
+from core.ptq.originals import Originals, changeable
 from core.ptq.outputs import Judge
 from core.ptq.reconstruction import reconstruct
 from core.ptq.smoothing import smooth
@@ -149,14 +149,14 @@ def run_steps(
         set_scales(model, everything, rule, options.progress, count)
     else:
         set_scales(model, data.fit[:1], rule, False, 1)
-    trials.start()
     release_memory()
+    trials.start()
     room = options.cache_bytes - size_of(x for inputs in batches for x in inputs.tensors)
     tensors, before = changeable(model), snapshot_of(model)
-    originals: dict[int, Tensor] = {}
+    originals = Originals()
     feed = feed_for(model, data, originals, room)
     release_memory()
-    originals |= originals_of(model)  # only now, since recording the model takes memory too
+    originals.fill(model)  # only now, since recording the model takes memory too
     gptq_start = time.monotonic()
     fit_layers(feed, options.progress)
     gptq_seconds = time.monotonic() - gptq_start

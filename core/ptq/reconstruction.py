@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from core.errors import warn
-from core.graph.isolation import release_memory
 from core.ptq.batches import progress_bar, size_of
 from core.ptq.feeds import Block, Feed
 from core.ptq.fitting import fit_layer
@@ -43,7 +42,7 @@ def reconstruct(feed: Feed, deadline: float, gptq_seconds: float, progress: bool
             seconds = (deadline - now) * shares[count] / sum(shares[count:])
             feed.variations_end = now + seconds / 2
             _improve(feed, block, passed, now + seconds, deadline, refits)
-            release_memory()
+            feed.originals.release()
 
 
 def _improve(

@@ -149,3 +149,11 @@ def test_large_copies_wait_in_a_file_and_come_back(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         ptq.optimize(model, [x], effort="high", progress=False)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_float_weights_in_a_mapped_file_give_the_same_result(monkeypatch, branches):
+    model, x = core.quantize_layers(Transformer(branches=branches, depth=1), weight_quant=Int(3)), sentences(32)
+    wanted = optimized(model, x)[0](x)
+    monkeypatch.setattr("core.ptq.originals._MOST_IN_MEMORY", 0)
+    assert torch.equal(optimized(model, x)[0](x), wanted)

@@ -33,14 +33,16 @@ def predictions(path: Path, text: str, length: int) -> Predictions:
     with tempfile.TemporaryDirectory() as folder:
         source, saved = Path(folder, "text"), Path(folder, "scores")
         source.write_bytes(text.encode())
-        sizes = "--ctx-size", length, "--batch-size", length, "--chunks", _CHUNKS, "--threads", torch.get_num_threads()
+        sizes = ["--ctx-size", length, "--batch-size", length, "--chunks", _CHUNKS, "-t", torch.get_num_threads()]
+        # So few tokens at a time take the kernels that generation does. A build with BLAS would otherwise run in float.
+        sizes += ["--ubatch-size", 8]
         _call("--model", path, "--file", source, "--no-escape", "--no-warmup", "--kl-divergence-base", saved, *sizes)
         content = saved.read_bytes()
     length, classes, chunks = np.frombuffer(content, np.int32, 3, len("_logits_")).tolist()
     tokens = np.frombuffer(content, np.int32, chunks * length, 20).reshape(chunks, length)
     rows = np.frombuffer(content, np.uint16, offset=20 + tokens.nbytes).reshape(chunks, -1, 4 + classes + classes % 2)
     step, least = np.split(rows[..., :4].copy().view(np.float32), 2, -1)
-    version = re.search(r"version: (\S+)", _call("--version"))
+    version = re.search(r"version: (.+)", _call("--version"))
     scores = torch.tensor(rows[..., 4 : 4 + classes] * step + least)
     return Predictions(f"llama.cpp {version[1] if version else ''}".strip(), torch.tensor(tokens).long(), scores)
 

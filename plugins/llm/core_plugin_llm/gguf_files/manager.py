@@ -22,6 +22,7 @@ from core_plugin_llm.loading import leading_tokens
 # llama.cpp rounds each layer's input to 8 bits, and its cache to float16. The manual has the measurements.
 _BOUND = 0.15
 _LENGTH = 64
+_ROWS = 4096  # read back at a time
 _TEXT = """The harbour's ferry didn't leave until 19:45 on 3 March 2021, so we paid 1,250.75 for two rooms (twice!).
 "Where are you going?" she asked. I'd no idea.  Über den Fluß, café, 東京, Москва: all of them looked far away.
 
@@ -147,9 +148,10 @@ class GGUFManager(LanguageModelManager):
         for name in names:
             found = tensors.get(name_in_file(name)) or tensors["token_embd.weight"]
             values = np.empty(tuple(reversed(found.shape.tolist())), np.float32)
-            values[architecture.row_order(self._config, name, len(values))] = gguf.dequantize(
-                found.data, found.tensor_type
-            )
+            rows = np.arange(len(values))[architecture.row_order(self._config, name, len(values))]
+            for start in range(0, len(rows), _ROWS):
+                part = slice(start, start + _ROWS)
+                values[rows[part]] = gguf.dequantize(found.data[part], found.tensor_type)
             yield name, torch.from_numpy(values)
 
     def _as_model(self, path: Path) -> Any:
