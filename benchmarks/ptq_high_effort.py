@@ -30,10 +30,8 @@ def ours(model: nn.Module, images: Tensor, kind: str, act_bits: int, seconds: fl
             input_quant=Int(act_bits, signed=False, scale=Learned()),
             overrides={"conv1.input_quant": Int(act_bits, scale=Learned())},
         )
-    print(
-        core.ptq.optimize(quantized, images.split(BATCH), effort="high", time_budget=seconds, progress=False),
-        flush=True,
-    )
+    steps = core.ptq.optimize(quantized, images.split(BATCH), effort="high", time_budget=seconds, progress=False)
+    print(steps, flush=True)
     return quantized.eval()
 
 
