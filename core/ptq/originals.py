@@ -48,7 +48,7 @@ class Originals(dict[int, Tensor]):
             starts = []
             for x in tensors:
                 starts.append(file.seek(-file.tell() % _ALIGNMENT, 1))
-                file.write(x.detach().contiguous().view(-1).view(torch.uint8).numpy())
+                file.write(x.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
             file.flush()
             self._mapped = mmap.mmap(file.fileno(), 0)
         for x, start in zip(tensors, starts, strict=True):
