@@ -47,7 +47,8 @@ def test_it_warns_of_too_little_data(samples, words):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_result_tells_the_sqnr_on_new_data():
+def test_the_result_tells_the_sqnr_on_new_data(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     original, x, new = mlp(), sentences(256), sentences(256)
     model, result = optimized(core.quantize(original, "standard", x[:1], weight_bits=3), x)
     assert (result.samples, result.held_out) == (224, 32)

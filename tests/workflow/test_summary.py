@@ -94,7 +94,7 @@ def test_a_layer_of_the_users_own_in_all_three_verbs(tmp_path):
     core.save_integers(model, x, tmp_path / "net")
     assert load_file(tmp_path / "net")["0.weight"].tolist() == [1, -1]
     core.write_report(model, x, tmp_path / "page")
-    assert "Error 20.00%" in (tmp_path / "page").read_text()
+    assert "Own error 20.00%" in (tmp_path / "page").read_text()
 
 
 def test_names_stay_text():

@@ -9,7 +9,6 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import nn
 
 from core import UnsupportedError
-from core.graph.signatures import named_arguments
 from core_plugin_tflite.formats import LOWEST, Operand
 from core_plugin_tflite.operations import Pair
 from core_plugin_tflite.writing.builder import Builder
@@ -32,7 +31,7 @@ def pad(builder: Builder, x: Value) -> Value:
         mode = next(mode for mode, classes in _MODES.items() if isinstance(layer, classes))
         given: dict[str, Any] = {"pad": layer.padding, "mode": mode, "value": getattr(layer, "value", 0)}
     else:
-        given = named_arguments(site.function, site.args, site.kwargs) or {}
+        given = dict(zip(("input", "pad", "mode", "value"), site.args, strict=False), **site.kwargs)
     sizes = [*given["pad"]]
     if given.get("value") or min(sizes) < 0:
         raise UnsupportedError("it pads with another value than 0, or cuts.", "Pad with zeros, and cut with a slice.")
