@@ -13,9 +13,11 @@ demo: $(DEMO)/installed
 test: $(TOX)/installed
 	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX_ARGS)
 
-# Adds the toolchains that read the files. It needs git, Verilator, llama.cpp, and qemu-x86_64 on an x86-64 machine.
+# Adds the tests marked `long`, and the toolchains that read the files.
+# It needs git, Verilator, llama.cpp, and qemu-x86_64 on an x86-64 machine.
 test-tools: export NEEDS_LLAMA_CPP = 1
 test-tools: test dist
+	$(TOX)/bin/tox exec -e wheels -- pytest -n auto --maxprocesses=4 --dist=worksteal -m long $(CURDIR)/tests
 	$(TOX)/bin/tox run-parallel --parallel 2 --parallel-no-spinner -e old-qonnx,finn,hls4ml,quark,no-vnni,git-install,alone
 
 # Adds several GB of downloads.

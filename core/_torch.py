@@ -24,6 +24,7 @@ NAMES = {
     "is_compiling": "torch.compiler:_is_compiling_flag",
     "is_exporting": "torch.onnx._internal.exporter._flags:_is_onnx_exporting",
     "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
+    "list_operators": "torch._export.utils:_materialize_cpp_cia_ops",
     "rng_keeper": "torch._functorch.aot_autograd:preserve_rng_state",
     "no_function_modes": "torch._C:DisableTorchFunction",
     "set_grad_enabled": "torch._C:_set_grad_enabled",

@@ -18,8 +18,10 @@ from core.graph.inputs import Inputs
 from core.graph.objects import contents
 from core.nn import QuantCat, QuantEltwiseAdd, QuantLayer
 from core.nn.kernel import without_kernels
+from core.nn.weighted import WeightedLayer
 from core.quant import Quantizer
 from core.quant.accumulators import accumulator_bits_of
+from core.quant.quantizers import RuleQuantizer
 from core.quant.snapshot import Snapshot
 from core.tensor import Grid, QuantTensor
 from core.tensor.quant_tensor import exact, plain
@@ -102,7 +104,9 @@ class _Probe:
         self._quantizers = {
             path: module
             for path, module in model.named_modules()
-            if isinstance(module, Quantizer) and path.endswith(("input_quant", "act_quant", "output_quant", _WEIGHT))
+            if isinstance(module, Quantizer)
+            and path.endswith(("input_quant", "act_quant", "output_quant", _WEIGHT))
+            and not _is_safe(module, model.get_submodule(path.rpartition(".")[0]))
         }
         self._crowded: set[str] = set()
         self.lost: dict[str, tuple[float, float, float]] = {}
@@ -182,6 +186,15 @@ class _Probe:
             self.lost[path] = len(rounded.unique()) / 2**grid.bits, high - low, reach
         elif is_fair and (part := _lost_part(x, rounded, grid, is_weight)).any():
             self.lost[path] = int(part.sum()) / x.numel(), float((x * part).nan_to_num().abs().max()), reach
+
+
+def _is_safe(quantizer: Quantizer, layer: Any) -> bool:
+    """Whether its format shows that `_pass` would skip it. A model with only such, as a language model, is not run."""
+    if not isinstance(quantizer, RuleQuantizer):
+        return False
+    form, is_weight = quantizer.form, isinstance(layer, WeightedLayer) and quantizer is layer.weight_quant
+    is_large = is_weight and (form.channels or 1) > 1 and layer.weight.numel() > _LARGE_WEIGHT
+    return bool(is_large or form.minifloat or form.dynamic or (form.blocks and form.blocks.size))
 
 
 def _reach(grid: Grid) -> float:

@@ -166,6 +166,7 @@ def run_steps(
         before.restore()
         for x in tensors:
             x.copy_(originals[id(x)])
+        originals.release()
     if options.is_high:
         before = snapshot_of(model, tensors)
         data = attrs.evolve(data, variations=variations_for(data.fit[0], count_of(data.fit)))

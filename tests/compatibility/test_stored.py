@@ -120,6 +120,7 @@ def test_a_layer_that_a_target_has_gained_may_still_have_a_vendors_handler(folde
 
 
 @each_version
+@pytest.mark.long
 def test_the_tutorials_plugin_as_released_still_conforms(folder):
     spec = importlib.util.spec_from_file_location("released_acme", folder / "acme_target.py")
     plugin = importlib.util.module_from_spec(spec)

@@ -6,6 +6,8 @@ from float_networks import Residual, settled, smooth_images
 from torch import nn
 
 import core
+from core.graph.batches import Calls
+from core.graph.losses import find_losses
 from core.nn import QuantIdentity, QuantLinear
 from core.quant import Int
 
@@ -130,3 +132,12 @@ def test_values_that_crowd_round_an_offset_are_named():
     model.weight.data -= model.weight.data.mean(1, keepdim=True)
     with pytest.warns(UserWarning, match=r"(?s)input_quant: .*of its codes.*Subtract the mean"):
         core.calibrate(model, [x], progress=False)
+
+
+@pytest.mark.parametrize(("spec", "runs"), [(Int(4, group_size=32), 0), (Int(8, per_channel=True), 0), (Int(8), 1)])
+def test_a_model_whose_formats_can_lose_nothing_is_not_run(spec, runs):
+    model, seen = QuantLinear(512, 256, weight_quant=spec).eval(), []
+    model.register_forward_hook(lambda *_: seen.append(1))
+    with torch.no_grad():
+        assert find_losses(model, [*Calls(model, [torch.randn(8, 512)])], is_real_data=True) == []
+    assert len(seen) == runs

@@ -18,6 +18,7 @@ REAL = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_av
 
 
 @pytest.mark.parametrize("device", ["standin", *REAL])
+@pytest.mark.long
 def test_every_verb_on_a_device(device, tmp_path):
     done = subprocess.run([sys.executable, on_device.__file__, device, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

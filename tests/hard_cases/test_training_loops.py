@@ -64,6 +64,7 @@ def test_labels_are_optional(tmp_path):
 
 
 @pytest.mark.parametrize("traced", [True, False], ids=["quantize", "quantize_layers"])
+@pytest.mark.long
 def test_hugging_faces_trainer(traced, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     bert = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=8, **sizes))

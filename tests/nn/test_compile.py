@@ -70,6 +70,7 @@ def train(model, steps):
     return losses
 
 
+@pytest.mark.long
 def test_training_from_scratch_compiles_twice_and_matches(monkeypatch):
     monkeypatch.setenv("CORE_JIT", "0")  # the same order of sums
     model = Everything()
@@ -93,6 +94,7 @@ def small():
     )
 
 
+@pytest.mark.long
 def test_the_default_backend_gives_the_gradients_of_eager_mode():
     model = small()
     twin, counter = copy.deepcopy(model), CompileCounterWithBackend("inductor")
@@ -104,6 +106,7 @@ def test_the_default_backend_gives_the_gradients_of_eager_mode():
     assert counter.frame_count == 2
 
 
+@pytest.mark.long
 def test_the_default_backend_computes_short_groups():
     layer = qnn.QuantLinear(40, 8, weight_quant=Int(4, group_size=32), input_quant=core.quant.MX("e2m1"))
     x, found = torch.randn(6, 40, requires_grad=True), []

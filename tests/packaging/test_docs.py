@@ -29,6 +29,7 @@ def test_the_tutorial_shows_the_example_package_whole():
         assert (ROOT / "examples/acme_target" / name).read_text("utf-8") in tutorial
 
 
+@pytest.mark.long
 def test_the_table_of_layers_is_what_the_plugins_say():
     assert {*layers_by_target.LAYERS, "QuantLayer", "WeightedLayer"} == set(core.nn.__all__)
     assert layers_by_target.PAGE.read_text("utf-8") == layers_by_target.page()

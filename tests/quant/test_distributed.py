@@ -24,6 +24,7 @@ def calibrated_on(batches, state=None):
     return model.state_dict()
 
 
+@pytest.mark.long
 def test_every_rank_holds_the_scales_of_all_the_data(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     ranks = [subprocess.Popen([sys.executable, two_ranks.__file__, rank, tmp_path], env=environment) for rank in "01"]

@@ -19,7 +19,10 @@ DPUS = ("dpuv1", "dpuv2")
 KEEP_NORMS = ("finn", "qonnx")
 FLOAT_SCALES = ("standard", "qonnx")
 
-each_target = pytest.mark.parametrize("target", TARGETS)
+QUICK = ("standard", "finn", "dpuv2")
+each_target = pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in TARGETS]
+)
 
 
 def conv(inputs=2, outputs=4, kernel=3, **options):

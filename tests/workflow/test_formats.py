@@ -91,6 +91,7 @@ def test_it_is_summarized_reported_and_saved_as_codes(name, tmp_path):
 @pytest.mark.filterwarnings(
     "ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch", "ignore:The .grad attribute"
 )
+@pytest.mark.long
 def test_they_compile_into_one_graph():
     torch.compiler.reset()
     layers = [qnn.QuantLinear(40, 40, weight_quant=w, input_quant=x) for w, x, *_ in list(FORMATS.values())[:-1]]

@@ -68,11 +68,13 @@ def _through_torch(exposed: nn.Module, lowered: LoweredModel, options: dict[str,
     elif any(lowered.batched):
         batch = torch.export.Dim(BATCH)
         options["dynamic_shapes"] = (tuple({0: batch} if batched else None for batched in lowered.batched),)
-    # torch builds its registry of operators anew for each export, and adds a custom table to it.
-    build = None if "custom_translation_table" in options else private("onnx_registry")
-    reuse = overriding("onnx_registry", staticmethod(_cached(build))) if build else contextlib.nullcontext()
     try:
-        with never_rewound(), quiet("torch.onnx", "onnxscript"), reuse:
+        with never_rewound(), quiet("torch.onnx", "onnxscript"), contextlib.ExitStack() as reuse:
+            # torch lists its operators and builds their registry anew for each export, and adds a custom table to that.
+            if lister := private("list_operators"):
+                reuse.enter_context(overriding("list_operators", _cached(lister)))
+            if "custom_translation_table" not in options and (build := private("onnx_registry")):
+                reuse.enter_context(overriding("onnx_registry", staticmethod(_cached(build))))
             program = torch.onnx.export(exposed, (inputs,), dynamo=True, **options)
     except Exception as error:
         raise _explained(error, lowered) from error

@@ -181,6 +181,7 @@ def test_eval_mode_keeps_its_gradients_and_its_nan(mobile):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*non-leaf")
+@pytest.mark.long
 def test_copies_and_compiled_code_compute_the_same(mobile):
     model, x = mobile
     torch.save(model, file := io.BytesIO())

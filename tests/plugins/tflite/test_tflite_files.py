@@ -33,7 +33,7 @@ def quantized(name, target, **options):
 
 
 @each_target
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, pytest.param(4, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_no_code_differs_and_the_file_is_all_integers(target, name, bits):
     model, shape = getattr(mobile_networks, name)()
