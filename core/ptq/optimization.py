@@ -31,10 +31,12 @@ from core.quant.observer import Observer
 from core.quant.provisional import quantizers_of
 from core.quant.quantizers import TrackingQuantizer
 from core.quant.scale_rules import ScaleRule
+from core.quant.snapshot import Snapshot
 
 Test = Callable[[Judge, Tensor, Tensor], bool]  # of the errors before and after
 
 _ENOUGH_SAMPLES = 32
+_SAMPLES_FOR_GPTQ = 100  # from which it can be counted on
 _LEAST_SECONDS, _TIMES_NORMAL = 1000, 2.2  # the default time budget
 _TRIAL_VALUES, _TRIAL_SAMPLES = 1 << 26, 8  # the activations that set the scales of a trial, and the fewest samples
 _SURVEY_VALUES = 3 << 26, 1 << 30  # those that equalization looks at, for each effort
@@ -48,7 +50,8 @@ class Step:
 
     Attributes:
         name: `equalize`, `headroom`, `whole ranges`, `gptq` (with bias correction) or `learned rounding`.
-            If `equalize` fails by itself, `equalize with whole ranges` is tried.
+            If `equalize` fails by itself, `equalize with whole ranges` is tried, and then `equalize for gptq`.
+            That may lose a little, and stays only if the result after GPTQ is better than it was at first.
         before: In dB.
         after: In dB.
         kept: If not, the step was undone.
@@ -109,6 +112,7 @@ class Options:
     time_budget: float | None
     cache_bytes: int
     progress: bool
+    may_count_on_gptq: bool = True
 
 
 class _Trials:
@@ -117,6 +121,7 @@ class _Trials:
     def __init__(self, model: nn.Module, held: Sequence[Inputs]) -> None:
         self.judge, self.steps = Judge(model, held), list[Step]()
         self.errors: Tensor
+        self.way_back: tuple[Snapshot, Tensor] | None = None  # the model and its errors before a step that needs GPTQ
 
     def start(self) -> None:
         self.errors = self.judge.errors()
@@ -167,6 +172,9 @@ def run_steps(
         for x in tensors:
             x.copy_(originals[id(x)])
         originals.release()
+    if trials.way_back and not trials.judge.helps(trials.way_back[1], trials.errors):
+        trials.way_back[0].restore()
+        return run_steps(model, batches, (), len(batches), attrs.evolve(options, may_count_on_gptq=False))
     if options.is_high:
         before = snapshot_of(model, tensors)
         data = attrs.evolve(data, variations=variations_for(data.fit[0], count_of(data.fit)))
@@ -193,13 +201,23 @@ def _prepare(model: nn.Module, data: Split, trials: _Trials, options: Options) -
     before = snapshot_of(model, rescalable(model))
     observers = observe(model, few, options.rule)
     trials.start()
-    calibrated = snapshot_of(model)
+    calibrated, at_first = snapshot_of(model), trials.errors
+
+    def suits_gptq(scales: Snapshot) -> bool:
+        """A trial hides what equalization gains: its few samples clip, and GPTQ has yet to mend the weights."""
+        if not options.may_count_on_gptq or count_of(data.fit) + count_of(data.held) < _SAMPLES_FOR_GPTQ:
+            return False
+        scales.restore()
+        return trials.keeps("equalize for gptq", Judge.may_be_harmless)
+
     if equalize_all(model, data, options.progress, is_asked=False, thorough=options.is_high):
-        equalized = observe(model, few, options.rule)
+        equalized, scales = observe(model, few, options.rule), snapshot_of(model)
         if trials.keeps("equalize", Judge.surely_helps):
             observers = equalized
         elif wants_room and tries("equalize with whole ranges", WholeRange, Judge.surely_helps, equalized):
             return WholeRange  # it leaves each channel's extremes at the ends of the range, where clipping costs most
+        elif suits_gptq(scales):
+            observers, trials.way_back = equalized, (before, at_first)
         else:
             before.restore()
             calibrated.restore()

@@ -104,6 +104,9 @@ class Judge:
         """For a step that changes which rare values are clipped. One lucky sample must not decide."""
         return self._passes((before - after).sort().values[:-1], 2.0, before, after)
 
+    def may_be_harmless(self, before: Tensor, after: Tensor) -> bool:
+        return not self.surely_helps(after, before)
+
     def costs_little(self, before: Tensor, after: Tensor) -> bool:
         """For a step that guards against samples which are too rare to be among those held out."""
         return len(before) > 1 and bool(after.sum() < before.sum() * _PREMIUM)

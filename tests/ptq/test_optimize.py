@@ -158,3 +158,26 @@ def test_float_weights_in_a_mapped_file_give_the_same_result(monkeypatch, branch
     wanted = optimized(model, x)[0](x)
     monkeypatch.setattr("core.ptq.originals._MOST_IN_MEMORY", 0)
     assert torch.equal(optimized(model, x)[0](x), wanted)
+
+
+@pytest.mark.parametrize(
+    ("samples", "gptq_works", "is_kept"), [(128, True, True), (128, False, False), (64, True, False)]
+)
+def test_equalization_that_gains_nothing_alone_stays_only_if_gptq_then_gains(monkeypatch, samples, gptq_works, is_kept):
+    def doubling(model, *args, **kwargs):
+        """By a power of two for all channels, which changes no rounding."""
+        layers = [x for x in model.modules() if isinstance(x, nn.Linear)]
+        for x, factor in ((layers[0].weight, 2), (layers[0].bias, 2), (layers[1].weight, 0.5)):
+            x.mul_(factor)
+        for layer in layers:
+            getattr(layer.weight_quant, "forget_scale", lambda: None)()
+        return True
+
+    original, x = mlp(), sentences(samples)
+    monkeypatch.setattr(optimization, "equalize_all", doubling)
+    if not gptq_works:
+        monkeypatch.setattr(optimization, "fit_layers", lambda *args: None)
+    model, result = optimized(core.quantize(original, "standard", x[:1], weight_bits=3, act_bits=None), x)
+    assert any(step.kept for step in result.steps if step.name.startswith("equalize")) == is_kept
+    growth = model.get_submodule("0").weight.norm() / original[0].weight.norm()
+    assert growth.item() == pytest.approx(2 if is_kept else 1, rel=0.2)
