@@ -53,7 +53,7 @@ class Int(Spec):
         overflow: `saturate`, or `wrap` to keep a code's lowest bits, as `ap_fixed` does by default.
         scale_type: `float16` or `bfloat16`, if the file holds its scales so. Each is rounded to that type. With a zero
             point, float16 leaves room for its digits, so that the offset `scale * zero_point` is exact too.
-        signed_scale: Whether a scale may be negative, as in GGUF's Q4_0, so that the side with the larger values gets
+        signed_scale: Whether a scale may be negative, so that the side with the larger values gets
             the extra code. The grid shows that as a zero point of -1.
     """
 

@@ -70,7 +70,7 @@ def quantize(
         model: A float model. It is left as it was.
         target: A name from `core.targets()`, or a manager class.
         example: A tensor, a tuple of arguments or a dict of keywords. The result, a `GraphModule`, takes these
-            arguments. A target that needs no trace, such as `gguf`, needs none, and the result keeps the model's class.
+            arguments. A target that needs no trace needs none, and the result keeps the model's class.
         weight_bits: The width of all weights. With `LearnedBits`, each layer learns its own.
         act_bits: That of all activations, the input included. None quantizes the weights alone, and needs no
             calibration. Where the target then rounds a layer's input unasked, the model does too.
